@@ -1,0 +1,103 @@
+//! The host as a device.
+
+use std::sync::Arc;
+
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, System};
+use usm_core::{
+    Allocation, Device, DeviceInfo, DeviceType, Grain, Handle, MemoryPool, Queue, Request, Result,
+    SharedMemory,
+};
+
+use crate::memory::{Budget, HUGE_PAGE, Mapping};
+use crate::queue::{MAX_PATTERN, NativeQueue};
+
+pub(crate) struct NativeDevice {
+    info: DeviceInfo,
+    budget: Arc<Budget>,
+}
+
+/// Total and available memory, within the process's control group if it has one.
+fn system_memory() -> (u64, u64) {
+    let mut system = System::new();
+    system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+    let (total, available) = (system.total_memory(), system.available_memory());
+    // `cgroup_limits` panics where the total could not be read.
+    match (total > 0).then(|| system.cgroup_limits()).flatten() {
+        // The group's own "free" figure counts reclaimable page cache as used.
+        Some(group) if group.total_memory < total => (
+            group.total_memory,
+            available.min(group.total_memory.saturating_sub(group.rss)),
+        ),
+        _ => (total, available),
+    }
+}
+
+impl NativeDevice {
+    pub(crate) fn new() -> Self {
+        let mut system = System::new();
+        system.refresh_cpu_list(CpuRefreshKind::nothing());
+        let cpu = system.cpus().first();
+        let (total, _) = system_memory();
+        let info = DeviceInfo {
+            backend: crate::NAME,
+            name: cpu
+                .map(|cpu| cpu.brand().trim())
+                .filter(|name| !name.is_empty())
+                .unwrap_or("CPU")
+                .into(),
+            vendor: cpu.map_or("", |cpu| cpu.vendor_id()).into(),
+            device_type: DeviceType::Cpu,
+            memory_bytes: total,
+            max_allocation_bytes: total,
+            isa: Some(std::env::consts::ARCH.into()),
+            compute_units: std::thread::available_parallelism().map_or(1, |n| n.get() as u32),
+            warp_width: Some(1),
+            address_bits: usize::BITS,
+            driver_version: env!("CARGO_PKG_VERSION").into(),
+            mechanism: "anonymous mappings".into(),
+            shared_memory: SharedMemory::Unified,
+            max_fill_pattern: MAX_PATTERN,
+            pools: vec![MemoryPool {
+                name: "system memory".into(),
+                grain: Some(Grain::Fine),
+                size_bytes: total,
+                allocates: true,
+                alignment_bytes: Some(HUGE_PAGE as u64),
+                accessible_by_all: Some(true),
+                ..MemoryPool::default()
+            }],
+            ..DeviceInfo::default()
+        };
+        Self {
+            info,
+            budget: Arc::new(Budget::new(total)),
+        }
+    }
+}
+
+// SAFETY: all memory is the process's own, so every queue and the CPU reach all of it.
+unsafe impl Device for NativeDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn free_memory(&self) -> Result<Option<u64>> {
+        Ok(Some(system_memory().1))
+    }
+
+    fn context(&self) -> Result<Handle> {
+        Ok(std::ptr::null_mut())
+    }
+
+    fn handle(&self) -> Handle {
+        std::ptr::null_mut()
+    }
+
+    fn allocate(&self, request: Request) -> Result<Option<Box<dyn Allocation>>> {
+        Ok(Mapping::new(request, &self.budget)?.map(|mapping| Box::new(mapping) as _))
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(NativeQueue::default()))
+    }
+}

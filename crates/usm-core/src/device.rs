@@ -1,0 +1,93 @@
+//! Backends and their devices.
+
+use std::ffi::c_void;
+
+use crate::{Allocation, DeviceInfo, DeviceType, Kind, Queue, Request, Result};
+
+/// A driver's own object, such as a context or a stream. Each backend says what it points to.
+pub type Handle = *mut c_void;
+
+/// One vendor API.
+pub trait Backend: Send + Sync + 'static {
+    /// The name in filters: lower-case ASCII letters, digits and `_`, starting with a letter.
+    fn name(&self) -> &'static str;
+
+    /// Whether the API can have devices of this type. A selection that wants only other types
+    /// leaves the driver closed.
+    fn may_have(&self, _device_type: DeviceType) -> bool {
+        true
+    }
+
+    /// Opens the driver and lists its devices, doing as little per device as describing it needs.
+    ///
+    /// A missing or old driver is [`Error::Unavailable`](crate::Error::Unavailable).
+    fn open(&self) -> Result<Vec<Found>>;
+}
+
+/// A device that a driver reported.
+pub enum Found {
+    /// One that works. Its [`DeviceInfo::ordinal`] counts the usable devices listed before it.
+    Usable(Box<dyn Device>),
+    /// One that is only shown to the user.
+    Unusable {
+        /// As much of its description as is known.
+        info: Box<DeviceInfo>,
+        /// Why it cannot be used.
+        reason: String,
+    },
+}
+
+/// One device of one backend.
+///
+/// Every method of a device, and of what it makes, may be called from any thread, and leaves that
+/// thread's current driver context as it was.
+///
+/// # Safety
+///
+/// Safe code relies on every statement in these methods' documentation, and on
+/// [`DeviceInfo::platform`], [`DeviceInfo::peers`] and [`DeviceInfo::max_fill_pattern`].
+pub unsafe trait Device: Send + Sync + 'static {
+    /// The description, which never changes.
+    fn info(&self) -> &DeviceInfo;
+
+    /// The bytes of device memory free now, or `None` if the driver does not tell.
+    fn free_memory(&self) -> Result<Option<u64>>;
+
+    /// The driver's context: one per device, or per platform where the API has platforms.
+    fn context(&self) -> Result<Handle>;
+
+    /// The driver's own handle of the device.
+    fn handle(&self) -> Handle;
+
+    /// Makes one driver allocation, without waiting for any queue. `None` means out of memory.
+    fn allocate(&self, request: Request) -> Result<Option<Box<dyn Allocation>>>;
+
+    /// Like [`allocate`](Self::allocate) for host memory, but never in need of mapping. It is only
+    /// ever one side of a [`Queue::copy`] on this device. Override this if host memory
+    /// [needs mapping](Self::needs_mapping).
+    fn allocate_staging(&self, bytes: usize) -> Result<Option<Box<dyn Allocation>>> {
+        self.allocate(Request {
+            kind: Kind::Host,
+            bytes,
+            grain: None,
+        })
+    }
+
+    /// Whether the CPU may touch memory of this host-accessible kind only between
+    /// [`Allocation::map`] and [`Allocation::unmap`].
+    fn needs_mapping(&self, _kind: Kind) -> bool {
+        false
+    }
+
+    /// Makes a queue whose work is independent of every other queue's.
+    fn queue(&self) -> Result<Box<dyn Queue>>;
+
+    /// Lets this device reach all device memory, present and future, of one of its
+    /// [`DeviceInfo::peers`]. Repeating it is harmless.
+    fn enable_peer(&self, _ordinal: u32) -> Result<()> {
+        Ok(())
+    }
+
+    /// Releases what the backend caches for this device, such as unused events.
+    fn trim(&self) {}
+}

@@ -1,0 +1,25 @@
+//! What a backend of `usm` implements. Applications use the `usm` crate instead.
+//!
+//! A backend translates calls and nothing more. A [`Backend`] opens a driver and lists its
+//! [`Device`]s; a device makes [`Allocation`]s and [`Queue`]s; a queue records [`Fence`]s.
+//! Checking arguments, pooling, ordering and staging are written once, above these traits, so a
+//! backend never sees an empty range, a pointer out of bounds or memory that is freed while in use.
+//!
+//! `usm` opens a backend at most once and keeps its devices until the process ends. It drops
+//! queues and allocations only after their work has ended, and never from a destructor that runs
+//! at exit or in a forked child. A backend does not print, and does not panic on anything that a
+//! driver does.
+
+mod device;
+mod error;
+mod info;
+pub mod kind;
+mod memory;
+mod queue;
+
+pub use device::{Backend, Device, Found, Handle};
+pub use error::{DriverError, Error, OutOfMemory, Result};
+pub use info::{Details, DeviceInfo, DeviceType, MemoryPool, Segment, SharedMemory};
+pub use kind::{HostAccessible, Kind, UsmKind};
+pub use memory::{Address, Advice, Allocation, Grain, Location, MapAccess, Request};
+pub use queue::{Fence, Gate, Queue};

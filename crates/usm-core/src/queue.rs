@@ -1,0 +1,90 @@
+//! Queues and fences.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use crate::{Address, Advice, Handle, Location, Result};
+
+/// An in-order stream of work on one device. It is idle when dropped.
+///
+/// Each method enqueues and returns without waiting for earlier work, on this queue or any other.
+/// Enqueued work starts by itself, with no flush.
+///
+/// # Safety
+///
+/// Each operation starts after the one before it has ended, and sees its writes. That includes
+/// work that users enqueue through [`handle`](Self::handle). A method that fails may have enqueued
+/// part of its work; a later fence covers that part too.
+pub unsafe trait Queue: Send + 'static {
+    /// The driver's own queue. It is used only while no method here is running.
+    fn handle(&self) -> Handle;
+
+    /// Copies `bytes`, which is not 0, between memory of any kinds.
+    ///
+    /// # Safety
+    ///
+    /// The ranges do not overlap, this device can reach both, and they stay allocated and free of
+    /// conflicting access until a later fence is done.
+    unsafe fn copy(&mut self, src: Address, dst: Address, bytes: usize) -> Result<()>;
+
+    /// Repeats `pattern` over `bytes`, which is not 0. The pattern is not borrowed past the call.
+    ///
+    /// # Safety
+    ///
+    /// As for the destination of [`copy`](Self::copy). The pattern's length is a power of two, at
+    /// most [`max_fill_pattern`](crate::DeviceInfo::max_fill_pattern), that divides both `bytes`
+    /// and the address.
+    unsafe fn fill(&mut self, dst: Address, pattern: &[u8], bytes: usize) -> Result<()>;
+
+    /// Moves shared memory ahead of its use, or does nothing where the device cannot.
+    ///
+    /// # Safety
+    ///
+    /// As for the source of [`copy`](Self::copy), and the range is this device's shared memory.
+    unsafe fn prefetch(&mut self, _at: Address, _bytes: usize, _to: Location) -> Result<()> {
+        Ok(())
+    }
+
+    /// Passes on a hint about shared memory, or does nothing where the device takes none.
+    ///
+    /// # Safety
+    ///
+    /// As for [`prefetch`](Self::prefetch).
+    unsafe fn advise(&mut self, _at: Address, _bytes: usize, _advice: Advice) -> Result<()> {
+        Ok(())
+    }
+
+    /// A fence that is done once all work enqueued so far has ended.
+    fn record(&mut self) -> Result<Arc<dyn Fence>>;
+
+    /// Holds later work back until `fence` is done. The fence was recorded on this platform, and
+    /// the caller may drop it at once: clone it if the driver needs it for longer.
+    fn wait(&mut self, fence: &Arc<dyn Fence>) -> Result<()>;
+
+    /// Holds later work back until the gate is dropped. Other queues keep running.
+    fn stall(&mut self) -> Result<Gate>;
+}
+
+/// Ends a [`Queue::stall`] when dropped, on any thread.
+pub type Gate = Box<dyn Send>;
+
+/// A point in a queue's work. It may outlive its queue, and be dropped before it is done.
+///
+/// # Safety
+///
+/// A fence reports success only once the work before it has ended without fault, with its writes
+/// visible to the CPU and to every device that can reach the memory.
+pub unsafe trait Fence: Any + Send + Sync {
+    /// Whether the work has ended. Never blocks, even while another thread waits.
+    fn is_done(&self) -> Result<bool>;
+
+    /// Blocks until the work has ended. Several threads may wait at once.
+    fn wait(&self) -> Result<()>;
+}
+
+impl dyn Fence {
+    /// The backend's own fence type behind this one.
+    pub fn downcast<F: Fence>(&self) -> Option<&F> {
+        (self as &dyn Any).downcast_ref()
+    }
+}
