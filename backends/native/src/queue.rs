@@ -197,8 +197,8 @@ impl Drop for NativeQueue {
 
 // SAFETY: one worker at a time runs the jobs, in the order they were submitted.
 unsafe impl Queue for NativeQueue {
-    fn handle(&self) -> Handle {
-        std::ptr::from_ref(self).cast_mut().cast()
+    fn handle(&mut self) -> Result<Handle> {
+        Ok(std::ptr::from_mut(self).cast())
     }
 
     unsafe fn copy(&mut self, src: Address, dst: Address, bytes: usize) -> Result<()> {

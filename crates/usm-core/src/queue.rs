@@ -16,8 +16,12 @@ use crate::{Address, Advice, Handle, Location, Result};
 /// work that users enqueue through [`handle`](Self::handle). A method that fails may have enqueued
 /// part of its work; a later fence covers that part too.
 pub unsafe trait Queue: Send + 'static {
-    /// The driver's own queue. It is used only while no method here is running.
-    fn handle(&self) -> Handle;
+    /// Lends the driver's own queue, and is called anew for each loan. The handle is used only
+    /// while no method here is running.
+    fn handle(&mut self) -> Result<Handle>;
+
+    /// Tells that a loan has ended, so later work need not be ordered before the handle's next use.
+    fn end_loan(&mut self) {}
 
     /// Copies `bytes`, which is not 0, between memory of any kinds.
     ///
