@@ -1,0 +1,60 @@
+//! Development tasks, run as `cargo xtask`.
+
+mod cargo;
+mod fetch;
+mod job;
+mod runtimes;
+mod test;
+
+use std::ffi::OsString;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about = "Development tasks of usm")]
+enum Task {
+    /// Run the workspace's tests, then the suite on each runtime and each GPU present
+    Test {
+        /// Fail if a runtime that needs no GPU is skipped
+        #[arg(long)]
+        require_all: bool,
+        /// Run only the suite, on these runtimes
+        #[arg(value_name = "RUNTIME", value_parser = runtimes::names())]
+        only: Vec<String>,
+    },
+    /// Run a command under a runtime, fetching it if need be
+    With {
+        /// The runtime
+        #[arg(value_parser = runtimes::names())]
+        runtime: String,
+        /// The command and its arguments
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+}
+
+fn main() -> Result<ExitCode> {
+    match Task::parse() {
+        Task::Test { require_all, only } => test::run(&only, require_all),
+        Task::With { runtime, command } => {
+            let setup = runtimes::find(&runtime)?.set_up()?;
+            hand_over(setup.command(&command[0]).args(&command[1..]))
+        }
+    }
+}
+
+/// Runs a command on our terminal and ends as it did, with a shell's code for a signal.
+fn hand_over(command: &mut Command) -> Result<ExitCode> {
+    let status = command
+        .status()
+        .with_context(|| format!("cannot run {}", command.get_program().display()))?;
+    #[cfg(unix)]
+    if let Some(signal) = std::os::unix::process::ExitStatusExt::signal(&status) {
+        eprintln!("{} ended by {status}", command.get_program().display());
+        return Ok(ExitCode::from(128 + signal as u8));
+    }
+    let code = status.code().and_then(|code| u8::try_from(code).ok());
+    Ok(code.map_or(ExitCode::FAILURE, ExitCode::from))
+}
