@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 /// Marks an error as "this machine cannot have that runtime", which skips its tests.
 #[derive(Debug)]
-pub(crate) struct Unavailable(pub(crate) String);
+pub struct Unavailable(pub String);
 
 impl std::fmt::Display for Unavailable {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -33,7 +33,7 @@ fn cache() -> Result<PathBuf> {
 }
 
 /// A folder of the cache that `fill` has filled, now or earlier, for this `key`.
-pub(crate) fn cached(
+pub fn cached(
     label: &str,
     key: impl Hash,
     fill: impl FnOnce(&Path) -> Result<()>,
@@ -90,7 +90,7 @@ fn tool(names: &[&str]) -> Result<Command> {
 }
 
 /// Runs a command and returns what it printed. A failure carries the end of its complaint.
-pub(crate) fn output(command: &mut Command) -> Result<String> {
+pub fn output(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
     let output = command.stdin(Stdio::null()).output();
     let output = output.with_context(|| format!("cannot run {program}"))?;
@@ -107,7 +107,7 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
 
 /// Unpacks Debian packages, such as `libpocl2=3.1-*`, with those dependencies that the system
 /// lacks. Name every package whose files you look for: libraries are in [`DEBIAN_LIB`].
-pub(crate) fn debian(label: &str, packages: &[&str]) -> Result<PathBuf> {
+pub fn debian(label: &str, packages: &[&str]) -> Result<PathBuf> {
     fetch(label, "Debian", packages, |folder| {
         // Lists of our own, since the system's may be empty, stale or read-only.
         let work = folder.join("apt");
@@ -143,7 +143,7 @@ pub(crate) fn debian(label: &str, packages: &[&str]) -> Result<PathBuf> {
 }
 
 /// Where [`debian`] puts libraries.
-pub(crate) const DEBIAN_LIB: &str = "usr/lib/x86_64-linux-gnu";
+pub const DEBIAN_LIB: &str = "usr/lib/x86_64-linux-gnu";
 
 /// The packages that a simulated installation adds. Upgrades, which show the old version in
 /// brackets, are left out: a second C library would not match the system's loader.
@@ -156,7 +156,7 @@ fn new_packages(plan: &str) -> impl Iterator<Item = &str> {
 
 /// Installs wheels, such as `umf==1.2.0`, without their dependencies. The folder is a prefix:
 /// libraries that a wheel ships as data are in `lib`, modules in `lib/python*/site-packages`.
-pub(crate) fn pip(label: &str, packages: &[&str]) -> Result<PathBuf> {
+pub fn pip(label: &str, packages: &[&str]) -> Result<PathBuf> {
     fetch(label, "PyPI", packages, |folder| {
         let mut pip = tool(&["pip3", "pip"])?;
         // Debian's Python would otherwise put everything under `local`.
@@ -168,7 +168,7 @@ pub(crate) fn pip(label: &str, packages: &[&str]) -> Result<PathBuf> {
 }
 
 /// Makes an environment of conda-forge packages, such as `pocl-cpu=7.1`, and their dependencies.
-pub(crate) fn conda(label: &str, packages: &[&str]) -> Result<PathBuf> {
+pub fn conda(label: &str, packages: &[&str]) -> Result<PathBuf> {
     fetch(label, "conda-forge", packages, |folder| {
         // These tools refuse a folder that exists, and share a package cache that they lock badly.
         fs::remove_dir(folder)?;

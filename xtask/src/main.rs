@@ -1,7 +1,6 @@
 //! Development tasks, run as `cargo xtask`.
 
 mod cargo;
-mod fetch;
 mod job;
 mod runtimes;
 mod test;
@@ -11,6 +10,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use xtask::fetch;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Development tasks of usm")]
@@ -33,6 +33,12 @@ enum Task {
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
+    /// Regenerate the -sys crates from their pinned headers
+    Bindings {
+        /// Write nothing, and fail if a committed file differs
+        #[arg(long)]
+        check: bool,
+    },
 }
 
 fn main() -> Result<ExitCode> {
@@ -41,6 +47,11 @@ fn main() -> Result<ExitCode> {
         Task::With { runtime, command } => {
             let setup = runtimes::find(&runtime)?.set_up()?;
             hand_over(setup.command(&command[0]).args(&command[1..]))
+        }
+        Task::Bindings { check } => {
+            let mut generator = Command::new(cargo::product("xtask-bindings")?);
+            generator.current_dir(cargo::root());
+            hand_over(generator.args(check.then_some("--check")))
         }
     }
 }

@@ -1,0 +1,3 @@
+//! What `xtask` shares with the bindings generator.
+
+pub mod fetch;
