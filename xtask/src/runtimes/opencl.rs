@@ -4,20 +4,49 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Runtime, Setup};
+use super::{Runtime, Setup, Tests};
 use crate::fetch::{self, DEBIAN_LIB};
+
+const USM: &str = "Intel USM";
+const FINE: &str = "fine-grained SVM";
+const COARSE: &str = "coarse-grained SVM";
+
+/// Checks that the device has the mechanism named by `USM_TEST_MECHANISM`.
+const MECHANISM: Tests = Tests {
+    package: "usm-opencl",
+    target: Some("opencl_runtime"),
+};
 
 pub(super) fn runtimes() -> Vec<Runtime> {
     vec![
-        Runtime::new("pocl", "PoCL 3.1: fine-grained SVM", pocl),
+        Runtime::new("pocl", "PoCL 3.1: fine-grained SVM", || {
+            Ok(expect(FINE, pocl()?))
+        }),
         Runtime::new(
             "pocl-coarse",
             "PoCL 3.1, held to coarse-grained SVM",
-            || Ok(pocl()?.env("USM_OPENCL_MECHANISM", "coarse")),
+            || Ok(expect(COARSE, pocl()?).env("USM_OPENCL_MECHANISM", "coarse")),
         ),
-        Runtime::new("pocl7", "PoCL 7.1: Intel's USM extension", pocl7),
-        Runtime::new("intel-cpu", "Intel's CPU runtime 2026.2", intel_cpu),
+        Runtime::new("pocl7", "PoCL 7.1: Intel USM", || Ok(expect(USM, pocl7()?))),
+        Runtime::new("intel-cpu", "Intel's CPU runtime 2026.2: Intel USM", || {
+            Ok(expect(USM, intel_cpu()?))
+        }),
+        Runtime::new(
+            "intel-cpu-coarse",
+            "The same, held to coarse-grained SVM",
+            || Ok(expect(COARSE, intel_cpu()?).env("USM_OPENCL_MECHANISM", "coarse")),
+        ),
+        Runtime::new("oclgrind", "Oclgrind 21.10: no SVM, so unusable", || {
+            let mut setup = expect("none", oclgrind()?);
+            setup.tests = vec![MECHANISM];
+            Ok(setup)
+        }),
     ]
+}
+
+fn expect(mechanism: &str, mut setup: Setup) -> Setup {
+    setup.tests.push(MECHANISM);
+    setup.env("USM_TEST_MECHANISM", mechanism)
 }
 
 /// Makes `driver`, in `libraries` beside a loader, the only OpenCL platform.
@@ -57,4 +86,16 @@ fn intel_cpu() -> Result<Setup> {
     ];
     let root = fetch::pip("intel-cpu", &packages)?;
     only(&root.join("lib"), "libintelocl.so")
+}
+
+fn oclgrind() -> Result<Setup> {
+    let root = fetch::debian(
+        "oclgrind",
+        &[
+            "oclgrind=21.10-*",
+            "liboclgrind-21.10",
+            "ocl-icd-libopencl1",
+        ],
+    )?;
+    only(&root.join(DEBIAN_LIB), "../oclgrind/liboclgrind-rt-icd.so")
 }

@@ -1,0 +1,219 @@
+//! Allocations: USM, SVM, and pinned buffers for staging.
+
+use std::ffi::c_void;
+use std::ptr::{NonNull, null, null_mut};
+use std::sync::Arc;
+
+use cl3::ext::{CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE};
+use opencl3::device::Device;
+use opencl3::types::{CL_BLOCKING, cl_svm_mem_flags};
+use usm_core::{Allocation, Kind, MapAccess, Request, Result};
+
+use crate::driver::{Buffer, CommandQueue, call, create, invoke, missing, warn_on};
+use crate::platform::Platform;
+
+/// The start of a driver allocation.
+#[derive(Clone, Copy)]
+struct Start(NonNull<c_void>);
+
+// SAFETY: the memory belongs to a context, and not to the thread that asked for it.
+unsafe impl Send for Start {}
+// SAFETY: as above.
+unsafe impl Sync for Start {}
+
+/// A USM or SVM allocation, as its platform's mechanism has it.
+pub(crate) struct Memory {
+    start: Start,
+    request: Request,
+    platform: Arc<Platform>,
+    /// The queue to map on, if the CPU needs a mapping.
+    mapper: Option<Arc<CommandQueue>>,
+}
+
+impl Memory {
+    /// Serves a request with Intel USM of the `backing` kind.
+    pub(crate) fn usm(
+        platform: &Arc<Platform>,
+        device: Device,
+        backing: Kind,
+        request: Request,
+    ) -> Result<Option<Self>> {
+        let intel = platform
+            .intel
+            .ok_or_else(|| missing("clHostMemAllocINTEL"))?;
+        // SAFETY: the context and the entry points are one platform's.
+        let start =
+            unsafe { intel.allocate(platform.context()?, device.id(), backing, request.bytes)? };
+        Ok(Self::own(start, request, platform, None))
+    }
+
+    /// Serves a request with SVM. The driver gives no reason for a failure, and the arguments are
+    /// valid, so that is taken as out of memory.
+    pub(crate) fn svm(
+        platform: &Arc<Platform>,
+        flags: cl_svm_mem_flags,
+        mapper: Option<Arc<CommandQueue>>,
+        request: Request,
+    ) -> Result<Option<Self>> {
+        let (context, flags) = (platform.context()?, CL_MEM_READ_WRITE | flags);
+        // SAFETY: the context is valid. Alignment 0 is the default; drivers refuse much more.
+        let start = unsafe { invoke!(clSVMAlloc(context, flags, request.bytes, 0))? };
+        Ok(Self::own(start, request, platform, mapper))
+    }
+
+    fn own(
+        start: *mut c_void,
+        request: Request,
+        platform: &Arc<Platform>,
+        mapper: Option<Arc<CommandQueue>>,
+    ) -> Option<Self> {
+        Some(Self {
+            start: Start(NonNull::new(start)?),
+            request,
+            platform: platform.clone(),
+            mapper,
+        })
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let start = self.start.0.as_ptr();
+        // SAFETY: it was allocated in this context by this mechanism, and no work uses it any more.
+        warn_on(self.platform.context().and_then(|context| unsafe {
+            match &self.platform.intel {
+                Some(intel) => intel.free(context, start),
+                None => invoke!(clSVMFree(context, start)),
+            }
+        }));
+    }
+}
+
+// SAFETY: the driver made the range, and it is freed only on drop.
+unsafe impl Allocation for Memory {
+    fn address(&self) -> NonNull<u8> {
+        self.start.0.cast()
+    }
+
+    fn size(&self) -> usize {
+        self.request.bytes
+    }
+
+    fn kind(&self) -> Kind {
+        self.request.kind
+    }
+
+    unsafe fn map(&self, access: MapAccess) -> Result<()> {
+        let Some(mapper) = &self.mapper else {
+            return Ok(());
+        };
+        let flags = match access {
+            MapAccess::Read => CL_MAP_READ,
+            MapAccess::Write => CL_MAP_READ | CL_MAP_WRITE,
+        };
+        let (queue, start, bytes) = (mapper.raw(), self.start.0.as_ptr(), self.size());
+        // SAFETY: the range is this whole allocation, which the caller says is not mapped.
+        unsafe {
+            call!(clEnqueueSVMMap(
+                queue,
+                CL_BLOCKING,
+                flags,
+                start,
+                bytes,
+                0,
+                null(),
+                null_mut()
+            ))
+        }
+    }
+
+    unsafe fn unmap(&self) -> Result<()> {
+        let Some(mapper) = &self.mapper else {
+            return Ok(());
+        };
+        let (queue, start) = (mapper.raw(), self.start.0.as_ptr());
+        // SAFETY: the caller says that the allocation is mapped.
+        unsafe {
+            call!(clEnqueueSVMUnmap(queue, start, 0, null(), null_mut()))?;
+            call!(clFinish(queue))
+        }
+    }
+}
+
+/// A buffer in system memory that stays mapped. To an SVM copy it is a plain host pointer, but one
+/// that the driver has pinned: with pageable memory NVIDIA's copies block the caller.
+pub(crate) struct Pinned {
+    start: Start,
+    bytes: usize,
+    buffer: Buffer,
+    mapper: Arc<CommandQueue>,
+}
+
+impl Pinned {
+    pub(crate) fn new(
+        platform: &Platform,
+        mapper: Arc<CommandQueue>,
+        bytes: usize,
+    ) -> Result<Option<Self>> {
+        let (context, flags) = (
+            platform.context()?,
+            CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR,
+        );
+        // SAFETY: the context is valid, and these flags take no host pointer.
+        let buffer =
+            unsafe { Buffer::own(create!(clCreateBuffer(context, flags, bytes, null_mut()))?) };
+        // SAFETY: the range is the whole of a new buffer.
+        let start = unsafe {
+            create!(clEnqueueMapBuffer(
+                mapper.raw(),
+                buffer.raw(),
+                CL_BLOCKING,
+                CL_MAP_READ | CL_MAP_WRITE,
+                0,
+                bytes,
+                0,
+                null(),
+                null_mut(),
+            ))?
+        };
+        Ok(NonNull::new(start).map(|start| Self {
+            start: Start(start),
+            bytes,
+            buffer,
+            mapper,
+        }))
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let (queue, buffer, start) = (self.mapper.raw(), self.buffer.raw(), self.start.0.as_ptr());
+        // SAFETY: this ends the mapping that `new` made, which no work uses any more.
+        warn_on(unsafe {
+            call!(clEnqueueUnmapMemObject(
+                queue,
+                buffer,
+                start,
+                0,
+                null(),
+                null_mut()
+            ))
+            .and_then(|()| call!(clFinish(queue)))
+        });
+    }
+}
+
+// SAFETY: the driver made the range, and it stays mapped until the drop.
+unsafe impl Allocation for Pinned {
+    fn address(&self) -> NonNull<u8> {
+        self.start.0.cast()
+    }
+
+    fn size(&self) -> usize {
+        self.bytes
+    }
+
+    fn kind(&self) -> Kind {
+        Kind::Host
+    }
+}

@@ -1,0 +1,73 @@
+//! The context that a platform's devices share.
+
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+
+use cl3::ext::CL_CONTEXT_PLATFORM;
+use opencl3::device::Device;
+use opencl3::types::{cl_context_properties, cl_platform_id};
+use usm_core::{Handle, Result};
+
+use crate::driver::{CommandQueue, Context, create, get_or_make};
+use crate::intel::Usm;
+
+/// The devices of one platform that use the same mechanism.
+pub(crate) struct Platform {
+    properties: [cl_context_properties; 3],
+    devices: Vec<Device>,
+    /// Present where the mechanism is Intel's; else it is SVM.
+    pub(crate) intel: Option<Usm>,
+    /// Made on first use, since it can take seconds and device memory.
+    context: OnceLock<Context>,
+}
+
+impl Platform {
+    pub(crate) fn new(id: cl_platform_id, devices: Vec<Device>, intel: Option<Usm>) -> Self {
+        Self {
+            properties: [CL_CONTEXT_PLATFORM as _, id as _, 0],
+            devices,
+            intel,
+            context: OnceLock::new(),
+        }
+    }
+
+    /// An allocation in a context must suit all of its devices.
+    pub(crate) fn max_allocation(&self) -> u64 {
+        let limits = self.devices.iter().flat_map(Device::max_mem_alloc_size);
+        limits.min().unwrap_or(0)
+    }
+
+    /// The context, which lives as long as `self`.
+    pub(crate) fn context(&self) -> Result<Handle> {
+        let make = || {
+            let ids: Vec<_> = self.devices.iter().map(Device::id).collect();
+            let (properties, count) = (self.properties.as_ptr(), ids.len() as u32);
+            // SAFETY: the properties end in 0 and name the platform of the devices.
+            unsafe {
+                create!(clCreateContext(
+                    properties,
+                    count,
+                    ids.as_ptr(),
+                    None,
+                    null_mut()
+                ))
+                .map(|context| Context::own(context))
+            }
+        };
+        get_or_make(&self.context, make).map(Context::raw)
+    }
+
+    /// Makes an in-order queue on one of the devices.
+    pub(crate) fn queue(&self, device: Device) -> Result<CommandQueue> {
+        let context = self.context()?;
+        // SAFETY: the driver checks that the device is the context's; properties may be null.
+        unsafe {
+            create!(clCreateCommandQueueWithProperties(
+                context,
+                device.id(),
+                null()
+            ))
+            .map(|queue| CommandQueue::own(queue))
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Command queues, and events as fences.
+
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use cl3::ext::{CL_COMPLETE, CL_EVENT_COMMAND_EXECUTION_STATUS};
+use opencl3::types::{CL_NON_BLOCKING, cl_int};
+use usm_core::{Address, Fence, Gate, Handle, Location, Queue, Result};
+
+use crate::driver::{CommandQueue, Event, call, create, warn_on};
+use crate::platform::Platform;
+
+/// The longest fill pattern: the size of OpenCL's largest type.
+pub(crate) const MAX_PATTERN: usize = 128;
+
+pub(crate) struct ClQueue {
+    queue: CommandQueue,
+    platform: Arc<Platform>,
+    prefetches: bool,
+}
+
+impl ClQueue {
+    pub(crate) fn new(queue: CommandQueue, platform: Arc<Platform>, prefetches: bool) -> Self {
+        Self {
+            queue,
+            platform,
+            prefetches,
+        }
+    }
+
+    /// Starts what was enqueued, which a driver may otherwise keep to itself indefinitely.
+    fn flush(&self) -> Result<()> {
+        // SAFETY: the queue is valid.
+        unsafe { call!(clFlush(self.queue.raw())) }
+    }
+
+    /// Holds later work back until `event` is complete.
+    fn barrier(&self, event: &Event) -> Result<()> {
+        let (queue, event) = (self.queue.raw(), event.raw());
+        // SAFETY: the list is one valid event, which the driver keeps for as long as it needs.
+        unsafe { call!(clEnqueueBarrierWithWaitList(queue, 1, &event, null_mut())) }
+    }
+}
+
+// SAFETY: the command queue was made without the out-of-order property.
+unsafe impl Queue for ClQueue {
+    fn handle(&mut self) -> Result<Handle> {
+        Ok(self.queue.raw())
+    }
+
+    fn end_loan(&mut self) {
+        warn_on(self.flush());
+    }
+
+    unsafe fn copy(&mut self, src: Address, dst: Address, bytes: usize) -> Result<()> {
+        let (queue, src, dst) = (self.queue.raw(), src.ptr.cast(), dst.ptr.cast());
+        // SAFETY: the caller vouches for both ranges until a later fence.
+        unsafe {
+            match &self.platform.intel {
+                Some(intel) => intel.copy(queue, src, dst, bytes),
+                None => call!(clEnqueueSVMMemcpy(
+                    queue,
+                    CL_NON_BLOCKING,
+                    dst,
+                    src,
+                    bytes,
+                    0,
+                    null(),
+                    null_mut(),
+                )),
+            }
+        }?;
+        self.flush()
+    }
+
+    unsafe fn fill(&mut self, dst: Address, pattern: &[u8], bytes: usize) -> Result<()> {
+        let (queue, dst) = (self.queue.raw(), dst.ptr.cast());
+        // SAFETY: the caller vouches for the range; the driver copies the pattern before it returns.
+        unsafe {
+            match &self.platform.intel {
+                Some(intel) => intel.fill(queue, dst, pattern, bytes),
+                None => call!(clEnqueueSVMMemFill(
+                    queue,
+                    dst,
+                    pattern.as_ptr().cast(),
+                    pattern.len(),
+                    bytes,
+                    0,
+                    null(),
+                    null_mut(),
+                )),
+            }
+        }?;
+        self.flush()
+    }
+
+    unsafe fn prefetch(&mut self, at: Address, bytes: usize, to: Location) -> Result<()> {
+        let Some(intel) = self.platform.intel.filter(|_| self.prefetches) else {
+            return Ok(());
+        };
+        // SAFETY: the caller vouches for the range, which is shared USM on this device.
+        unsafe { intel.migrate(self.queue.raw(), at.ptr.cast(), bytes, to)? };
+        self.flush()
+    }
+
+    fn record(&mut self) -> Result<Arc<dyn Fence>> {
+        let mut event = null_mut();
+        // SAFETY: the queue is valid, and the new event is ours once the call has succeeded.
+        let event = unsafe {
+            call!(clEnqueueMarkerWithWaitList(
+                self.queue.raw(),
+                0,
+                null(),
+                &raw mut event
+            ))?;
+            Event::own(event)
+        };
+        self.flush()?;
+        Ok(Arc::new(ClFence {
+            event,
+            done: AtomicBool::new(false),
+        }))
+    }
+
+    fn wait(&mut self, fence: &Arc<dyn Fence>) -> Result<()> {
+        match fence.downcast::<ClFence>() {
+            Some(fence) => self.barrier(&fence.event),
+            None => fence.wait(),
+        }
+    }
+
+    fn stall(&mut self) -> Result<Gate> {
+        let context = self.platform.context()?;
+        // SAFETY: the context is valid, and the new event is ours.
+        let gate = UserEvent(unsafe { Event::own(create!(clCreateUserEvent(context))?) });
+        self.barrier(&gate.0)?;
+        Ok(Box::new(gate))
+    }
+}
+
+/// An event that completes when dropped.
+struct UserEvent(Event);
+
+impl Drop for UserEvent {
+    fn drop(&mut self) {
+        // SAFETY: it is a user event, whose status is set this once.
+        warn_on(unsafe { call!(clSetUserEventStatus(self.0.raw(), CL_COMPLETE)) });
+    }
+}
+
+struct ClFence {
+    event: Event,
+    /// A wait has succeeded.
+    done: AtomicBool,
+}
+
+// SAFETY: a marker ends after all earlier commands, and success is reported only after
+// `clWaitForEvents`, which unlike a query of the status is a point of synchronisation.
+unsafe impl Fence for ClFence {
+    fn is_done(&self) -> Result<bool> {
+        if self.done.load(Ordering::Acquire) {
+            return Ok(true);
+        }
+        let mut status: cl_int = 0;
+        // SAFETY: the event is valid, and this property is a `cl_int`.
+        unsafe {
+            call!(clGetEventInfo(
+                self.event.raw(),
+                CL_EVENT_COMMAND_EXECUTION_STATUS,
+                size_of_val(&status),
+                (&raw mut status).cast(),
+                null_mut(),
+            ))?;
+        }
+        match status {
+            CL_COMPLETE => self.wait().map(|()| true),
+            ..CL_COMPLETE => Err(crate::driver::error("a queued command", status)),
+            _ => Ok(false),
+        }
+    }
+
+    fn wait(&self) -> Result<()> {
+        if !self.done.load(Ordering::Acquire) {
+            // SAFETY: the list is one valid event.
+            unsafe { call!(clWaitForEvents(1, &self.event.raw()))? };
+            self.done.store(true, Ordering::Release);
+        }
+        Ok(())
+    }
+}
