@@ -1,0 +1,252 @@
+//! The calls that each driver provides.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+
+use usm_core::{DeviceInfo, Grain, Handle};
+
+use crate::Outcome;
+
+/// The driver's own number for a device. It counts unusable devices too.
+pub type Ordinal = c_int;
+
+/// A function that a stream runs on one of the driver's threads.
+pub type HostFn = unsafe extern "C" fn(*mut c_void);
+
+/// A device with its primary context, which is retained until the process ends.
+#[derive(Clone, Copy, Debug)]
+pub struct Context {
+    /// The device.
+    pub device: Ordinal,
+    /// What [`Driver::retain_context`] gave for it.
+    pub handle: Handle,
+}
+
+// SAFETY: a context may be current on any number of threads.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+/// A device attribute that both drivers have, under numbers of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Attribute {
+    /// The first part of the compute capability.
+    Major,
+    /// The second part of the compute capability.
+    Minor,
+    /// The number of multiprocessors.
+    Multiprocessors,
+    /// Threads in a warp.
+    WarpSize,
+    /// The most threads in a block.
+    BlockThreads,
+    /// The most threads along a block's x axis.
+    BlockX,
+    /// The most threads along a block's y axis.
+    BlockY,
+    /// The most threads along a block's z axis.
+    BlockZ,
+    /// The largest extent of a grid's x axis.
+    GridX,
+    /// The largest extent of a grid's y axis.
+    GridY,
+    /// The largest extent of a grid's z axis.
+    GridZ,
+    /// Bytes of on-chip shared memory for one block.
+    BlockMemory,
+    /// Bytes of constant memory.
+    ConstantMemory,
+    /// Bytes of level 2 cache.
+    L2Cache,
+    /// Whether the device uses the system's memory as its own.
+    Integrated,
+    /// Whether the CPU may touch managed memory while kernels run.
+    ConcurrentManagedAccess,
+    /// Who may make contexts.
+    ComputeMode,
+}
+
+/// One initialised driver. Most methods are one call, and pass flags through.
+///
+/// Methods from [`memory_info`](Self::memory_info) on act on the current context: call them inside
+/// [`bind`](Self::bind).
+///
+/// # Safety
+///
+/// Each method does what the CUDA driver call that it names is documented to do. The CPU and all
+/// devices share one address space.
+pub unsafe trait Driver: Send + Sync + 'static {
+    /// The backend's name.
+    const NAME: &'static str;
+
+    /// `cuGetErrorName`.
+    fn status_name(&self, code: i32) -> String;
+
+    /// `cuDeviceGetCount`.
+    fn device_count(&self) -> Outcome<c_int>;
+
+    /// `cuDeviceGetAttribute`.
+    fn attribute(&self, device: Ordinal, attribute: Attribute) -> Outcome<c_int>;
+
+    /// `cuDeviceCanAccessPeer`.
+    fn can_access_peer(&self, device: Ordinal, peer: Ordinal) -> Outcome<bool>;
+
+    /// Adds what is not an [`Attribute`] to a description that has all those: the name, vendor,
+    /// total memory, instruction set, versions, UUID, PCI address and grid limits in work-items.
+    fn identify(&self, device: Ordinal, info: &mut DeviceInfo) -> Outcome;
+
+    /// `cuDevicePrimaryCtxRetain`.
+    fn retain_context(&self, device: Ordinal) -> Outcome<Handle>;
+
+    /// Runs `calls` with `context` current, and then restores the thread's own.
+    fn bind<T>(&self, context: Context, calls: impl FnOnce() -> Outcome<T>) -> Outcome<T>;
+
+    /// Like [`bind`](Self::bind), for one call on a stream or event of `context`. A driver that
+    /// can tell the context from those may skip binding, and repeat a call that it refused.
+    fn bind_lazily(&self, context: Context, call: impl Fn() -> Outcome) -> Outcome {
+        self.bind(context, call)
+    }
+
+    /// `cuMemGetInfo`: the free bytes.
+    fn memory_info(&self) -> Outcome<usize>;
+
+    /// `cuCtxEnablePeerAccess`.
+    fn enable_peer(&self, peer: Context) -> Outcome;
+
+    /// `cuMemAlloc`.
+    fn alloc_device(&self, bytes: usize, grain: Option<Grain>) -> Outcome<*mut u8>;
+
+    /// `cuMemHostAlloc`, portable and mapped.
+    fn alloc_pinned(&self, bytes: usize, grain: Option<Grain>) -> Outcome<*mut u8>;
+
+    /// `cuMemAllocManaged`, attached globally.
+    fn alloc_managed(&self, bytes: usize) -> Outcome<*mut u8>;
+
+    /// `cuMemFree`.
+    ///
+    /// # Safety
+    ///
+    /// `ptr` is a device or managed allocation, and is not used again.
+    unsafe fn free(&self, ptr: *mut u8) -> Outcome;
+
+    /// `cuMemFreeHost`.
+    ///
+    /// # Safety
+    ///
+    /// `ptr` is a pinned allocation, and is not used again.
+    unsafe fn free_pinned(&self, ptr: *mut u8) -> Outcome;
+
+    /// `cuStreamCreate`, non-blocking.
+    fn create_stream(&self) -> Outcome<Handle>;
+
+    /// `cuStreamDestroy`.
+    ///
+    /// # Safety
+    ///
+    /// The stream is live, and is not used again.
+    unsafe fn destroy_stream(&self, stream: Handle) -> Outcome;
+
+    /// `cuMemcpyAsync`.
+    ///
+    /// # Safety
+    ///
+    /// The stream is live, and the ranges are as [`usm_core::Queue::copy`] needs them.
+    unsafe fn copy(&self, stream: Handle, src: *mut u8, dst: *mut u8, bytes: usize) -> Outcome;
+
+    /// `cuMemsetD8Async`, `cuMemsetD16Async` or `cuMemsetD32Async`, by the pattern's length.
+    ///
+    /// # Safety
+    ///
+    /// The stream is live, and the rest is as [`usm_core::Queue::fill`] needs it.
+    unsafe fn fill(&self, stream: Handle, dst: *mut u8, pattern: &[u8], bytes: usize) -> Outcome;
+
+    /// `cuMemPrefetchAsync`, or nothing if the driver lacks it. Device -1 is the CPU.
+    ///
+    /// # Safety
+    ///
+    /// The stream is live, and the range is managed memory.
+    unsafe fn prefetch(&self, stream: Handle, at: *mut u8, bytes: usize, to: Ordinal) -> Outcome;
+
+    /// `cuMemAdvise`, or nothing if the driver lacks it. Device -1 is the CPU.
+    ///
+    /// # Safety
+    ///
+    /// The range is managed memory, and `advice` is from 1 to 4.
+    unsafe fn advise(&self, at: *mut u8, bytes: usize, advice: u32, device: Ordinal) -> Outcome;
+
+    /// `cuLaunchHostFunc`.
+    ///
+    /// # Safety
+    ///
+    /// The stream is live. `function` may be called with `data` once, on any thread, and makes no
+    /// driver call.
+    unsafe fn launch_host(&self, stream: Handle, function: HostFn, data: *mut c_void) -> Outcome;
+
+    /// `cuStreamWaitValue32`, until the word is at least `value`. `None` if the driver lacks it.
+    ///
+    /// # Safety
+    ///
+    /// The stream is live, and the word is pinned memory that outlives the wait.
+    unsafe fn wait_value(&self, stream: Handle, word: *mut u32, value: u32) -> Option<Outcome>;
+
+    /// `cuEventCreate`, without timing.
+    fn create_event(&self) -> Outcome<Handle>;
+
+    /// `cuEventDestroy`.
+    ///
+    /// # Safety
+    ///
+    /// The event is live, and is not used again.
+    unsafe fn destroy_event(&self, event: Handle) -> Outcome;
+
+    /// `cuEventRecord`.
+    ///
+    /// # Safety
+    ///
+    /// Both are live, and of one context.
+    unsafe fn record(&self, stream: Handle, event: Handle) -> Outcome;
+
+    /// `cuStreamWaitEvent`.
+    ///
+    /// # Safety
+    ///
+    /// Both are live.
+    unsafe fn wait_event(&self, stream: Handle, event: Handle) -> Outcome;
+
+    /// `cuEventQuery`.
+    ///
+    /// # Safety
+    ///
+    /// The event is live.
+    unsafe fn query(&self, event: Handle) -> Outcome;
+
+    /// `cuEventSynchronize`, which does not hold up other threads' calls on the event.
+    ///
+    /// # Safety
+    ///
+    /// The event is live.
+    unsafe fn synchronize(&self, event: Handle) -> Outcome;
+}
+
+/// The value that `call` writes through its argument.
+///
+/// # Safety
+///
+/// All zeros is a valid `T`, and so is whatever `call` writes.
+#[inline]
+pub unsafe fn output<T>(call: impl FnOnce(*mut T) -> Outcome) -> Outcome<T> {
+    let mut value = MaybeUninit::zeroed();
+    call(value.as_mut_ptr())?;
+    // SAFETY: the caller vouched for the value, whether or not it was written.
+    Ok(unsafe { value.assume_init() })
+}
+
+/// A driver's string, up to its terminator or, if it lost that, the end of its buffer.
+pub fn text(buffer: &[c_char]) -> String {
+    let bytes: Vec<u8> = buffer
+        .iter()
+        .flat_map(|c| c.to_ne_bytes())
+        .take_while(|&byte| byte != 0)
+        .collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}

@@ -1,0 +1,67 @@
+//! Status codes, which the two drivers number alike.
+
+use usm_core::Error;
+
+use crate::Driver;
+
+pub(crate) const OUT_OF_MEMORY: i32 = 2;
+pub(crate) const NOT_READY: i32 = 600;
+pub(crate) const PEER_ACCESS_ALREADY_ENABLED: i32 = 704;
+
+/// What a driver call gave.
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+/// A driver call that did not return success. Cheap to make, since some are expected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// The driver's function.
+    pub call: &'static str,
+    /// Its status code.
+    pub code: i32,
+}
+
+/// The outcome of `call`, which returned `code`.
+#[inline]
+pub fn check(call: &'static str, code: i32) -> Outcome {
+    match code {
+        0 => Ok(()),
+        _ => Err(Failure { call, code }),
+    }
+}
+
+/// Turns the failure with one code into `None`.
+pub(crate) fn tolerate<T>(code: i32, outcome: Outcome<T>) -> Outcome<Option<T>> {
+    match outcome {
+        Err(failure) if failure.code == code => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+impl Failure {
+    /// The error that users see.
+    #[cold]
+    pub fn explain<D: Driver>(self, driver: &D) -> Error {
+        let advice = match self.code {
+            OUT_OF_MEMORY => {
+                "the driver itself needs memory: free some, here or in another process"
+            }
+            4 => "the driver has shut down: use it before the process begins to exit",
+            46 => "the GPU is in exclusive use by another process: wait, or select another",
+            214 => "the GPU's memory is failing: have it checked",
+            700 | 702 | 710 | 714..=719 => {
+                "earlier work faulted, and the context is lost: fix that work and restart the process"
+            }
+            709 => "other code has reset the device: do not reset one that usm uses",
+            711 => "the GPU has all the peers it can have: use fewer GPUs in one process",
+            900..=908 => "a stream is being captured: end the capture first",
+            _ => "check the system log for GPU faults, and run `usm check`",
+        };
+        Error::driver(
+            D::NAME,
+            self.call,
+            self.code.into(),
+            driver.status_name(self.code),
+            advice,
+        )
+    }
+}

@@ -1,0 +1,17 @@
+//! Devices, queues, allocations and fences for drivers shaped like CUDA's.
+//!
+//! HIP mirrors the CUDA driver API down to its flags and status codes. Each backend implements
+//! [`Driver`], call for call, and hands it to [`devices`]; everything else is here, once.
+
+mod device;
+mod driver;
+mod error;
+mod fence;
+mod info;
+mod memory;
+mod queue;
+mod stall;
+
+pub use device::devices;
+pub use driver::{Attribute, Context, Driver, HostFn, Ordinal, output, text};
+pub use error::{Failure, Outcome, check};
