@@ -1,5 +1,6 @@
 //! What to generate: one file per API.
 
+mod hsa;
 mod level_zero;
 
 use std::path::PathBuf;
@@ -7,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 /// Every generated module.
-pub(crate) const ALL: &[Api] = &[level_zero::API];
+pub(crate) const ALL: &[Api] = &[hsa::API, level_zero::API];
 
 /// One generated module.
 pub(crate) struct Api {

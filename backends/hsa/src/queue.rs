@@ -1,0 +1,137 @@
+//! Queues: operations of ours, and a borrower's packets between them.
+
+use std::sync::Arc;
+
+use hsa_sys::hsa_amd_svm_attribute_t as Svm;
+use usm_core::{Address, Advice, Error, Fence, Gate, Handle, Location, Queue, Result};
+
+use crate::NAME;
+use crate::device::Gpu;
+use crate::flight::Op;
+use crate::memory::set_attributes;
+use crate::signal::Signal;
+use crate::stream::{HsaFence, Stream};
+
+pub(crate) struct HsaQueue {
+    stream: Arc<Stream>,
+    /// A borrower may add packets between any two calls.
+    lent: bool,
+}
+
+impl HsaQueue {
+    pub(crate) fn new(gpu: Arc<Gpu>) -> Self {
+        Self {
+            stream: Stream::new(gpu),
+            lent: false,
+        }
+    }
+
+    /// Puts what a borrower has added before whatever follows.
+    fn cover_packets(&self) -> Result<()> {
+        if self.stream.has_foreign_packets()? {
+            self.stream.barrier()?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The memory of `op`, which has no slot, is as [`Queue`] asks.
+    unsafe fn enqueue(&mut self, op: Op) -> Result<()> {
+        self.cover_packets()?;
+        // SAFETY: the caller vouched for the operation.
+        unsafe { self.stream.submit(op) }?;
+        if self.lent {
+            self.stream.barrier()?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for HsaQueue {
+    fn drop(&mut self) {
+        self.stream.close();
+    }
+}
+
+// SAFETY: the stream starts operations in order, each after the end of the one before or chained
+// to its signal. A barrier stands on either side of a borrower's packets.
+unsafe impl Queue for HsaQueue {
+    fn handle(&mut self) -> Result<Handle> {
+        // SAFETY: the queue is borrowed exclusively, and closes the stream when dropped.
+        let ring = unsafe { self.stream.ring() }?;
+        self.stream.barrier()?;
+        self.lent = true;
+        Ok(ring.cast())
+    }
+
+    fn end_loan(&mut self) {
+        self.lent = false;
+    }
+
+    unsafe fn copy(&mut self, src: Address, dst: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouched for the memory.
+        unsafe { self.enqueue(Op::Copy { src, dst, bytes }) }
+    }
+
+    unsafe fn fill(&mut self, _dst: Address, _pattern: &[u8], _bytes: usize) -> Result<()> {
+        // `max_fill_pattern` is 0: the runtime's fill blocks, and refuses SVM and odd addresses.
+        Err(Error::Unsupported(format!("{NAME} fills only by copying")))
+    }
+
+    unsafe fn prefetch(&mut self, at: Address, bytes: usize, to: Location) -> Result<()> {
+        if !self.stream.gpu.is_svm(at.kind) {
+            return Ok(());
+        }
+        // SAFETY: the caller vouched for the memory.
+        unsafe { self.enqueue(Op::Prefetch { at, bytes, to }) }
+    }
+
+    unsafe fn advise(&mut self, at: Address, bytes: usize, advice: Advice) -> Result<()> {
+        const READ_MOSTLY: Svm = Svm::HSA_AMD_SVM_ATTRIB_READ_MOSTLY;
+        const PREFERRED: Svm = Svm::HSA_AMD_SVM_ATTRIB_PREFERRED_LOCATION;
+        let gpu = &self.stream.gpu;
+        if !gpu.is_svm(at.kind) {
+            return Ok(());
+        }
+        let attributes: &[_] = match advice {
+            Advice::ReadMostly => &[(READ_MOSTLY, 1)],
+            Advice::Prefer(place) => &[(PREFERRED, gpu.agent_at(place).handle)],
+            Advice::Reset => &[(READ_MOSTLY, 0), (PREFERRED, 0)],
+        };
+        // SAFETY: the caller vouched for the memory, and these are only hints.
+        unsafe { set_attributes(gpu.runtime, at.ptr, bytes, attributes) }
+    }
+
+    fn record(&mut self) -> Result<Arc<dyn Fence>> {
+        self.cover_packets()?;
+        Ok(Arc::new(self.stream.fence()))
+    }
+
+    fn wait(&mut self, fence: &Arc<dyn Fence>) -> Result<()> {
+        let fence = fence.downcast::<HsaFence>().ok_or_else(|| {
+            Error::InvalidArgument(format!("{NAME} cannot wait for another backend's fence"))
+        })?;
+        // A failure is left for the worker to find, so that it stops this queue too.
+        if fence.is_done() == Ok(true) {
+            return Ok(());
+        }
+        // SAFETY: a wait touches no memory.
+        unsafe { self.enqueue(Op::Wait(fence.clone())) }
+    }
+
+    fn stall(&mut self) -> Result<Gate> {
+        let gate = HsaGate(Signal::new(self.stream.gpu.runtime)?);
+        // SAFETY: a hold touches no memory.
+        unsafe { self.enqueue(Op::Hold(gate.0.clone())) }?;
+        Ok(Box::new(gate))
+    }
+}
+
+struct HsaGate(Arc<Signal>);
+
+impl Drop for HsaGate {
+    fn drop(&mut self) {
+        self.0.end().unwrap_or_else(|error| log::warn!("{error}"));
+    }
+}

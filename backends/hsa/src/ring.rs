@@ -1,0 +1,144 @@
+//! A hardware queue: the ring of AQL packets that a queue lends.
+
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use hsa_sys::{
+    hsa_barrier_and_packet_t as Packet, hsa_fence_scope_t as Scope, hsa_packet_header_t as Field,
+    hsa_packet_type_t as PacketType, hsa_queue_t, hsa_queue_type_t, hsa_signal_t, hsa_status_t,
+};
+use usm_core::Result;
+
+use crate::device::Gpu;
+use crate::runtime::{Runtime, call, function};
+use crate::signal::Signal;
+
+/// The packets in a ring, 256 KiB in all.
+const PACKETS: u32 = 4096;
+
+/// A packet that starts when all earlier ones have ended, holds later ones back until it ends, and
+/// makes writes visible in both directions across the system.
+const BARRIER: u32 = PacketType::HSA_PACKET_TYPE_BARRIER_AND.0 << Field::HSA_PACKET_HEADER_TYPE.0
+    | 1 << Field::HSA_PACKET_HEADER_BARRIER.0
+    | Scope::HSA_FENCE_SCOPE_SYSTEM.0 << Field::HSA_PACKET_HEADER_SCACQUIRE_FENCE_SCOPE.0
+    | Scope::HSA_FENCE_SCOPE_SYSTEM.0 << Field::HSA_PACKET_HEADER_SCRELEASE_FENCE_SCOPE.0;
+
+/// What the runtime calls, on a thread of its own, when a packet has failed.
+pub(crate) type OnError = unsafe extern "C" fn(hsa_status_t, *mut hsa_queue_t, *mut c_void);
+
+/// A packet's place in the order of a [`Ring`]. The GPU goes no further until it is written.
+#[derive(Clone, Copy)]
+pub(crate) struct Slot(u64);
+
+pub(crate) struct Ring {
+    runtime: &'static Runtime,
+    pub(crate) raw: *mut hsa_queue_t,
+    /// The index after the last slot that we reserved.
+    next: u64,
+}
+
+// SAFETY: a queue of several producers may be used and destroyed from any thread.
+unsafe impl Send for Ring {}
+
+impl Ring {
+    /// # Safety
+    ///
+    /// `on_error` may be called with `data` until the ring has been dropped.
+    pub(crate) unsafe fn new(gpu: &Gpu, on_error: OnError, data: *mut c_void) -> Result<Self> {
+        let (runtime, limits) = (gpu.runtime, &gpu.info.details);
+        let size = PACKETS
+            .max(limits.min_queue_size.unwrap_or(PACKETS))
+            .min(limits.max_queue_size.unwrap_or(PACKETS));
+        let mut raw = std::ptr::null_mut();
+        // SAFETY: the caller vouched for the callback. `u32::MAX` leaves the sizes of the private
+        // and group segments to the runtime.
+        unsafe {
+            call!(runtime.hsa_queue_create(
+                gpu.agent.raw,
+                size,
+                hsa_queue_type_t::HSA_QUEUE_TYPE_MULTI.0,
+                Some(on_error),
+                data,
+                u32::MAX,
+                u32::MAX,
+                &raw mut raw,
+            ))
+        }?;
+        Ok(Self {
+            runtime,
+            raw,
+            next: 0,
+        })
+    }
+
+    fn queue(&self) -> &hsa_queue_t {
+        // SAFETY: the runtime's struct is constant until the queue is destroyed.
+        unsafe { &*self.raw }
+    }
+
+    /// Whether a borrower has added packets after our last one.
+    pub(crate) fn has_foreign_packets(&self) -> Result<bool> {
+        let runtime = self.runtime;
+        // SAFETY: the queue is live.
+        let end = unsafe { function!(runtime.hsa_queue_load_write_index_scacquire)?(self.raw) };
+        Ok(end != self.next)
+    }
+
+    /// Takes the next place in the order, which it may do though the ring is full.
+    pub(crate) fn reserve(&mut self) -> Result<Slot> {
+        let runtime = self.runtime;
+        // SAFETY: the queue is live.
+        let index =
+            unsafe { function!(runtime.hsa_queue_add_write_index_scacq_screl)?(self.raw, 1) };
+        self.next = index + 1;
+        Ok(Slot(index))
+    }
+
+    /// Whether the GPU has finished with the packet that had this slot's memory one lap earlier.
+    pub(crate) fn has_room(&self, slot: Slot) -> Result<bool> {
+        let runtime = self.runtime;
+        // SAFETY: the queue is live.
+        let read = unsafe { function!(runtime.hsa_queue_load_read_index_scacquire)?(self.raw) };
+        Ok(slot.0 < read + u64::from(self.queue().size))
+    }
+
+    /// Submits a barrier that waits for all earlier packets and for `after`, and then ends `done`.
+    ///
+    /// # Safety
+    ///
+    /// The slot is this ring's, unwritten and [has room](Self::has_room). `after` is kept until
+    /// `done` has ended.
+    pub(crate) unsafe fn write_barrier(
+        &self,
+        slot: Slot,
+        after: Option<&Signal>,
+        done: &Signal,
+    ) -> Result<()> {
+        let (runtime, queue) = (self.runtime, self.queue());
+        let store = function!(runtime.hsa_signal_store_screlease)?;
+        let mut dep_signal = [hsa_signal_t::default(); 5];
+        dep_signal[0] = after.map(|after| after.raw).unwrap_or_default();
+        let position = (slot.0 % u64::from(queue.size)) as usize;
+        // SAFETY: the slot's memory is ours, and the GPU reads only its first word until that is
+        // valid. The word is the header and a reserved half.
+        unsafe {
+            let packet = queue.base_address.cast::<Packet>().add(position);
+            (*packet).reserved1 = 0;
+            (*packet).dep_signal = dep_signal;
+            (*packet).reserved2 = 0;
+            (*packet).completion_signal = done.raw;
+            AtomicU32::from_ptr(packet.cast()).store(BARRIER, Ordering::Release);
+            store(queue.doorbell_signal, slot.0 as i64);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        let runtime = self.runtime;
+        // SAFETY: the queue is live. The call returns only when the error callback cannot run.
+        unsafe { call!(runtime.hsa_queue_destroy(self.raw)) }
+            .unwrap_or_else(|error| log::warn!("{error}"));
+    }
+}
