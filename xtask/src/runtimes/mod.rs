@@ -1,6 +1,7 @@
 //! The runtimes that stand in for hardware. Each family has a file, listed in [`all`].
 
 mod opencl;
+mod rocm;
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
@@ -16,6 +17,7 @@ pub(crate) fn all() -> Vec<Runtime> {
             Ok(Setup::on(["native"]))
         })],
         opencl::runtimes(),
+        rocm::runtimes(),
     ]
     .into_iter()
     .flatten()
