@@ -1,5 +1,6 @@
 //! The runtimes that stand in for hardware. Each family has a file, listed in [`all`].
 
+mod level_zero;
 mod opencl;
 mod rocm;
 
@@ -18,6 +19,7 @@ pub(crate) fn all() -> Vec<Runtime> {
         })],
         opencl::runtimes(),
         rocm::runtimes(),
+        level_zero::runtimes(),
     ]
     .into_iter()
     .flatten()

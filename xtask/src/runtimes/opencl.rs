@@ -72,7 +72,7 @@ fn pocl() -> Result<Setup> {
     only(&root.join(DEBIAN_LIB), "libpocl.so.2")
 }
 
-fn pocl7() -> Result<Setup> {
+pub(super) fn pocl7() -> Result<Setup> {
     let root = fetch::conda("pocl7", &["pocl-cpu=7.1", "ocl-icd=2.3"])?;
     only(&root.join("lib"), "libpocl.so.2")
 }

@@ -75,3 +75,14 @@ pub(super) const API: Api = Api {
     opaque: &[],
     statuses: &["_ze_result_t"],
 };
+
+/// The tables that a driver fills for the loader, with plain bytes for each function pointer.
+pub(super) const DRIVER_TABLES: Api = Api {
+    output: "tests/ze-driver/src/generated.rs",
+    headers: API.headers,
+    source: "#include <level_zero/ze_ddi.h>",
+    functions: &[],
+    items: &["ze_(global|driver|device|context|mem|command_list|event_pool|event)_dditable_t"],
+    opaque: &["ze_pfn.*"],
+    statuses: &[],
+};

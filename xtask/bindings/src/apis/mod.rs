@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 /// Every generated module.
-pub(crate) const ALL: &[Api] = &[hsa::API, level_zero::API];
+pub(crate) const ALL: &[Api] = &[hsa::API, level_zero::API, level_zero::DRIVER_TABLES];
 
 /// One generated module.
 pub(crate) struct Api {

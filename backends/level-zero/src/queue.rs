@@ -1,0 +1,226 @@
+//! Immediate command lists as queues.
+//!
+//! Before version 1.7 of the API, commands on a list may run in any order. There, a barrier
+//! stands between any two.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use level_zero_sys::*;
+use usm_core::{
+    Address, Advice, Error, Fence, Gate, Handle, Location, Queue, Result, SharedMemory,
+};
+
+use crate::device::ZeDevice;
+use crate::driver::{Raw, call, tagged, warn};
+use crate::event::{Event, HostSignal, Timeline};
+use crate::platform::Platform;
+
+pub(crate) struct List {
+    platform: &'static Platform,
+    device: Raw<_ze_device_handle_t>,
+    handle: Raw<_ze_command_list_handle_t>,
+    timeline: Timeline,
+    /// The driver orders the commands.
+    in_order: bool,
+    /// The last command may have no barrier behind it.
+    exposed: bool,
+    /// A borrower may append commands between ours.
+    lent: bool,
+    /// Shared memory migrates, so hints on it mean something.
+    takes_hints: bool,
+}
+
+impl List {
+    /// A list on engine `index` of the queue group `ordinal`.
+    pub(crate) fn new(owner: &ZeDevice, ordinal: u32, index: u32) -> Result<Self> {
+        let (platform, device) = (owner.platform, owner.handle.0);
+        let context = platform.context()?;
+        let in_order = platform.api_version >= ZE_API_VERSION_1_7;
+        let desc = tagged!(
+            ze_command_queue_desc_t,
+            ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC,
+            ordinal: ordinal,
+            index: index,
+            flags: if in_order { ZE_COMMAND_QUEUE_FLAG_IN_ORDER } else { 0 },
+            mode: ze_command_queue_mode_t::ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS,
+        );
+        let (api, mut handle) = (platform.api, null_mut());
+        // SAFETY: the device belongs to the context, and has that engine.
+        unsafe {
+            call!(
+                api,
+                zeCommandListCreateImmediate(context, device, &desc, &mut handle)
+            )
+        }?;
+        Ok(Self {
+            platform,
+            device: Raw(device),
+            handle: Raw(handle),
+            timeline: Timeline::default(),
+            in_order,
+            exposed: false,
+            lent: false,
+            takes_hints: owner.info.shared_memory == SharedMemory::Migrating,
+        })
+    }
+
+    /// Holds later commands back for `awaited`, or with none for all earlier commands.
+    fn barrier(&mut self, signal: Option<&Event>, awaited: Option<&Event>) -> Result<()> {
+        let (api, list) = (self.platform.api, self.handle.0);
+        let signal = signal.map_or(null_mut(), Event::handle);
+        let mut awaited = awaited.map(Event::handle);
+        let (count, waits) = match &mut awaited {
+            Some(event) => (1, std::ptr::from_mut(event)),
+            None => (0, null_mut()),
+        };
+        // SAFETY: the list is ours alone. `signal` is not reused before it is done, and its maker
+        // gave it a reference to `awaited`.
+        unsafe { call!(api, zeCommandListAppendBarrier(list, signal, count, waits)) }
+    }
+
+    /// Makes sure that the next command starts after all earlier ones.
+    fn follow_earlier(&mut self) -> Result<()> {
+        if self.exposed && !self.in_order {
+            self.barrier(None, None)?;
+        }
+        self.exposed = self.lent;
+        Ok(())
+    }
+
+    /// Appends one command, after all earlier ones.
+    fn append(
+        &mut self,
+        command: impl FnOnce(&Api, ze_command_list_handle_t) -> Result<()>,
+    ) -> Result<()> {
+        self.follow_earlier()?;
+        self.exposed = true;
+        command(self.platform.api, self.handle.0)?;
+        if self.lent {
+            // The borrower's next command may come at any time.
+            self.follow_earlier()?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for List {
+    fn drop(&mut self) {
+        // SAFETY: a queue is idle when dropped.
+        unsafe {
+            self.timeline.finish();
+            warn(call!(
+                self.platform.api,
+                zeCommandListDestroy(self.handle.0)
+            ));
+        }
+    }
+}
+
+// SAFETY: the driver keeps the order, or a barrier stands between any two commands.
+unsafe impl Queue for List {
+    fn handle(&mut self) -> Result<Handle> {
+        self.follow_earlier()?;
+        (self.lent, self.exposed) = (true, true);
+        Ok(self.handle.0.cast())
+    }
+
+    fn end_loan(&mut self) {
+        self.lent = false;
+    }
+
+    unsafe fn copy(&mut self, src: Address, dst: Address, bytes: usize) -> Result<()> {
+        let (src, dst) = (src.ptr.cast(), dst.ptr.cast());
+        // SAFETY: the caller vouches for both ranges.
+        self.append(|api, list| unsafe {
+            call!(
+                api,
+                zeCommandListAppendMemoryCopy(list, dst, src, bytes, null_mut(), 0, null_mut())
+            )
+        })
+    }
+
+    unsafe fn fill(&mut self, dst: Address, pattern: &[u8], bytes: usize) -> Result<()> {
+        let (dst, period, pattern) = (dst.ptr.cast(), pattern.len(), pattern.as_ptr().cast());
+        // SAFETY: the caller vouches for the range and the pattern, which the driver copies.
+        self.append(|api, list| unsafe {
+            call!(
+                api,
+                zeCommandListAppendMemoryFill(
+                    list,
+                    dst,
+                    pattern,
+                    period,
+                    bytes,
+                    null_mut(),
+                    0,
+                    null_mut()
+                )
+            )
+        })
+    }
+
+    unsafe fn prefetch(&mut self, at: Address, bytes: usize, to: Location) -> Result<()> {
+        // The API prefetches only to the device.
+        if !self.takes_hints || to == Location::Host {
+            return Ok(());
+        }
+        // SAFETY: the caller vouches for the range.
+        self.append(|api, list| unsafe {
+            call!(
+                api,
+                zeCommandListAppendMemoryPrefetch(list, at.ptr.cast(), bytes)
+            )
+        })
+    }
+
+    unsafe fn advise(&mut self, at: Address, bytes: usize, advice: Advice) -> Result<()> {
+        use ze_memory_advice_t as Hint;
+
+        let hints: &[Hint] = match advice {
+            _ if !self.takes_hints => &[],
+            Advice::ReadMostly => &[Hint::ZE_MEMORY_ADVICE_SET_READ_MOSTLY],
+            Advice::Prefer(Location::Device) => &[Hint::ZE_MEMORY_ADVICE_SET_PREFERRED_LOCATION],
+            Advice::Prefer(Location::Host) => &[Hint::ZE_MEMORY_ADVICE_CLEAR_PREFERRED_LOCATION],
+            Advice::Reset => &[
+                Hint::ZE_MEMORY_ADVICE_CLEAR_READ_MOSTLY,
+                Hint::ZE_MEMORY_ADVICE_CLEAR_PREFERRED_LOCATION,
+            ],
+        };
+        let (device, ptr) = (self.device.0, at.ptr.cast());
+        hints.iter().try_for_each(|&hint| {
+            // SAFETY: the caller vouches for the range.
+            self.append(|api, list| unsafe {
+                call!(
+                    api,
+                    zeCommandListAppendMemAdvise(list, device, ptr, bytes, hint)
+                )
+            })
+        })
+    }
+
+    fn record(&mut self) -> Result<Arc<dyn Fence>> {
+        let event = Event::new(self.platform, &mut self.timeline, None)?;
+        self.barrier(Some(&event), None)?;
+        self.exposed = self.lent;
+        Ok(Arc::new(event))
+    }
+
+    fn wait(&mut self, fence: &Arc<dyn Fence>) -> Result<()> {
+        let awaited = fence.downcast::<Event>().ok_or_else(|| {
+            Error::InvalidArgument(
+                "a Level Zero queue cannot wait on another backend's fence".into(),
+            )
+        })?;
+        self.follow_earlier()?;
+        let passed = Event::new(self.platform, &mut self.timeline, Some(fence.clone()))?;
+        self.barrier(Some(&passed), Some(awaited))
+    }
+
+    fn stall(&mut self) -> Result<Gate> {
+        let event = Event::new(self.platform, &mut Timeline::default(), None)?;
+        let gate = HostSignal(Arc::new(event));
+        self.wait(&(gate.0.clone() as _))?;
+        Ok(Box::new(gate))
+    }
+}
