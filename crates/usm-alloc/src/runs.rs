@@ -1,0 +1,62 @@
+//! Free ranges of two colours that lie side by side.
+
+use std::collections::HashSet;
+
+use crate::{Colour, Id, Range, Ranges};
+
+/// A longest stretch of free ranges that one taker may use together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    /// The first range, for [`Ranges::take_at`].
+    pub first: Id,
+    /// The region that it lies in.
+    pub region: u32,
+    /// Its first address.
+    pub start: u64,
+    /// The address after its last.
+    pub end: u64,
+}
+
+impl Run {
+    /// Its length.
+    pub fn size(&self) -> u64 {
+        self.end - self.start
+    }
+
+    /// The first address at which `size` bytes fit with this alignment.
+    pub fn fit(&self, size: u64, align: u64) -> Option<u64> {
+        let start = self.start.checked_next_multiple_of(align)?;
+        (start.checked_add(size)? <= self.end).then_some(start)
+    }
+}
+
+impl Ranges {
+    /// Every run of at least `size` in the colours `common` and `own`, by address. The time taken
+    /// grows with the `own` ranges, and with the `common` ranges of about `size` or more.
+    pub fn runs(&self, common: Colour, own: Option<Colour>, size: u64) -> Vec<Run> {
+        let own_ranges = own.into_iter().flat_map(|own| self.free_ranges(own, 0));
+        let mut seen = HashSet::new();
+        let mut runs = Vec::new();
+        for seed in self.free_ranges(common, size).chain(own_ranges) {
+            if own.is_some() && seen.contains(&seed.id) {
+                continue;
+            }
+            let mut belongs = |range: &Range| {
+                range.colour().is_some_and(|colour| colour == common || Some(colour) == own)
+                    && seen.insert(range.id)
+            };
+            let (mut first, mut last) = (seed, seed);
+            while let Some(range) = self.before(first.id).filter(&mut belongs) {
+                first = range;
+            }
+            while let Some(range) = self.after(last.id).filter(&mut belongs) {
+                last = range;
+            }
+            if last.end() - first.start >= size {
+                runs.push(Run { first: first.id, region: seed.region, start: first.start, end: last.end() });
+            }
+        }
+        runs.sort_unstable_by_key(|run| run.start);
+        runs
+    }
+}
