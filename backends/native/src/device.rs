@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, System};
 use usm_core::{
     Allocation, Device, DeviceInfo, DeviceType, Grain, Handle, MemoryPool, Queue, Request, Result,
-    SharedMemory,
+    SharedMemory, VirtualMemory,
 };
 
 use crate::memory::{Budget, HUGE_PAGE, Mapping};
@@ -14,6 +14,7 @@ use crate::queue::{MAX_PATTERN, NativeQueue};
 pub(crate) struct NativeDevice {
     info: DeviceInfo,
     budget: Arc<Budget>,
+    pages: Option<Box<dyn VirtualMemory>>,
 }
 
 /// Total and available memory, within the process's control group if it has one.
@@ -68,9 +69,15 @@ impl NativeDevice {
             }],
             ..DeviceInfo::default()
         };
+        let budget = Arc::new(Budget::new(total));
+        #[cfg(target_os = "linux")]
+        let pages = crate::pages::Pages::new(&budget).map(|pages| Box::new(pages) as _);
+        #[cfg(not(target_os = "linux"))]
+        let pages = None;
         Self {
             info,
-            budget: Arc::new(Budget::new(total)),
+            budget,
+            pages,
         }
     }
 }
@@ -95,6 +102,10 @@ unsafe impl Device for NativeDevice {
 
     fn allocate(&self, request: Request) -> Result<Option<Box<dyn Allocation>>> {
         Ok(Mapping::new(request, &self.budget)?.map(|mapping| Box::new(mapping) as _))
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        self.pages.as_deref()
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {

@@ -5,6 +5,8 @@
 
 mod device;
 mod memory;
+#[cfg(target_os = "linux")]
+mod pages;
 mod queue;
 
 pub use queue::enqueue;

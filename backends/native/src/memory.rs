@@ -21,10 +21,10 @@ impl Budget {
 }
 
 /// A part of a [`Budget`], returned on drop.
-struct Grant(Arc<Budget>, u64);
+pub(crate) struct Grant(Arc<Budget>, u64);
 
 impl Grant {
-    fn new(budget: &Arc<Budget>, bytes: u64) -> Option<Self> {
+    pub(crate) fn new(budget: &Arc<Budget>, bytes: u64) -> Option<Self> {
         budget
             .0
             .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes))

@@ -24,7 +24,11 @@ pub(crate) struct Bins {
 }
 
 impl Bins {
-    pub(crate) const EMPTY: Self = Self { summary: 0, words: [0; BINS / 64], heads: [0; BINS] };
+    pub(crate) const EMPTY: Self = Self {
+        summary: 0,
+        words: [0; BINS / 64],
+        heads: [0; BINS],
+    };
 
     #[inline]
     pub(crate) fn head(&self, bin: usize) -> u32 {
@@ -53,8 +57,13 @@ impl Bins {
         let word = bin % BINS / 64;
         let near = self.words[word] & u64::MAX << (bin % 64);
         let far_word = (self.summary & !1 << word).trailing_zeros() as usize;
-        let far = if far_word < self.words.len() { self.words[far_word] } else { 0 };
-        let (word, bits) = std::hint::select_unpredictable(near != 0, (word, near), (far_word, far));
+        let far = if far_word < self.words.len() {
+            self.words[far_word]
+        } else {
+            0
+        };
+        let (word, bits) =
+            std::hint::select_unpredictable(near != 0, (word, near), (far_word, far));
         (bits != 0).then(|| word * 64 + bits.trailing_zeros() as usize)
     }
 }

@@ -39,6 +39,10 @@ mod tests {
 
     #[test]
     fn other_sizes_get_none() {
-        assert!([0, MAX_BYTES + 1, u64::MAX].iter().all(|&size| of(size) >= COUNT));
+        assert!(
+            [0, MAX_BYTES + 1, u64::MAX]
+                .iter()
+                .all(|&size| of(size) >= COUNT)
+        );
     }
 }

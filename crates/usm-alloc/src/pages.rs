@@ -51,9 +51,17 @@ pub fn gather(mut candidates: Vec<Candidate>, size: u64) -> Result<Vec<Piece>, u
     }
     for Candidate { run, whole } in candidates {
         let is_last = run.end - whole.start >= missing;
-        let range = if is_last { whole.start..whole.start + missing } else { whole };
+        let range = if is_last {
+            whole.start..whole.start + missing
+        } else {
+            whole
+        };
         missing -= range.end - range.start;
         pieces.extend((!range.is_empty()).then_some(Piece { run, range }));
     }
-    if missing == 0 { Ok(pieces) } else { Err(missing) }
+    if missing == 0 {
+        Ok(pieces)
+    } else {
+        Err(missing)
+    }
 }

@@ -89,8 +89,17 @@ struct Node {
     colour: Colour,
 }
 
-const NONE: Node =
-    Node { value: 0, offset: 0, units: 0, before: 0, after: 0, previous: 0, next: 0, region: 0, colour: TAKEN };
+const NONE: Node = Node {
+    value: 0,
+    offset: 0,
+    units: 0,
+    before: 0,
+    after: 0,
+    previous: 0,
+    next: 0,
+    region: 0,
+    colour: TAKEN,
+};
 
 #[derive(Default)]
 struct Region {
@@ -135,7 +144,11 @@ impl Ranges {
             self.regions.push(Region::default());
             self.regions.len() as u32 - 1
         });
-        let id = self.new_node(Node { units, region, ..NONE });
+        let id = self.new_node(Node {
+            units,
+            region,
+            ..NONE
+        });
         let mut cells = vec![0; ((units - 1) >> self.cell_shift) as usize + 1].into_boxed_slice();
         cells[0] = id;
         self.regions[region as usize] = Region { start, cells };
@@ -176,7 +189,14 @@ impl Ranges {
     /// address and number.
     #[inline]
     pub fn take(&mut self, id: Id, size: u64, owner: u64) -> (u64, u64) {
-        let Node { value: number, offset, units, region, colour, .. } = *self.node(id.0);
+        let Node {
+            value: number,
+            offset,
+            units,
+            region,
+            colour,
+            ..
+        } = *self.node(id.0);
         let wanted = size / UNIT;
         assert!((1..=u64::from(units)).contains(&wanted));
         self.unlink(id.0);
@@ -186,7 +206,10 @@ impl Ranges {
         }
         let node = self.node_mut(id.0);
         (node.colour, node.value) = (TAKEN, owner);
-        (self.regions[region as usize].start + u64::from(offset) * UNIT, number)
+        (
+            self.regions[region as usize].start + u64::from(offset) * UNIT,
+            number,
+        )
     }
 
     /// Takes `size` bytes at `start`, which lie in free ranges of any colours from `from` on.
@@ -219,7 +242,13 @@ impl Ranges {
     #[inline]
     pub fn release(&mut self, id: Id, colour: Colour, mut number: u64) -> Id {
         let mut id = id.0;
-        let Node { before, after, colour: was, units, .. } = *self.node(id);
+        let Node {
+            before,
+            after,
+            colour: was,
+            units,
+            ..
+        } = *self.node(id);
         assert!(was == TAKEN && units != 0 && colour != TAKEN);
         if self.node(after).colour == colour {
             number = number.max(self.node(after).value);
@@ -247,7 +276,14 @@ impl Ranges {
     /// Describes a range.
     #[inline]
     pub fn get(&self, id: Id) -> Range {
-        let Node { value, offset, units, region, colour, .. } = *self.node(id.0);
+        let Node {
+            value,
+            offset,
+            units,
+            region,
+            colour,
+            ..
+        } = *self.node(id.0);
         Range {
             id,
             region,
@@ -255,7 +291,10 @@ impl Ranges {
             size: u64::from(units) * UNIT,
             state: match colour {
                 TAKEN => State::Taken { owner: value },
-                _ => State::Free { colour, number: value },
+                _ => State::Free {
+                    colour,
+                    number: value,
+                },
             },
         }
     }
@@ -293,14 +332,19 @@ impl Ranges {
         std::iter::successors(first, |bin| bins.first_from(bin + 1))
             .flat_map(move |bin| {
                 let head = self.get_unless_none(bins.head(bin));
-                std::iter::successors(head, |range| self.get_unless_none(self.node(range.id.0).next))
+                std::iter::successors(head, |range| {
+                    self.get_unless_none(self.node(range.id.0).next)
+                })
             })
             .filter(move |range| range.size >= size)
     }
 
     /// The size of the largest free range of this colour, to within 1/32, or 0.
     pub fn largest(&self, colour: Colour) -> u64 {
-        let head = self.bins.get(usize::from(colour)).and_then(|bins| Some(bins.head(bins.last()?)));
+        let head = self
+            .bins
+            .get(usize::from(colour))
+            .and_then(|bins| Some(bins.head(bins.last()?)));
         u64::from(self.node(head.unwrap_or(0)).units) * UNIT
     }
 
@@ -351,7 +395,12 @@ impl Ranges {
     fn split(&mut self, id: u32, units: u32) -> u32 {
         let node = *self.node(id);
         let offset = node.offset + units;
-        let rest = self.new_node(Node { offset, units: node.units - units, before: id, ..node });
+        let rest = self.new_node(Node {
+            offset,
+            units: node.units - units,
+            before: id,
+            ..node
+        });
         self.node_mut(node.after).before = rest;
         let first = self.node_mut(id);
         (first.units, first.after) = (units, rest);
@@ -362,7 +411,13 @@ impl Ranges {
     /// Joins two unlinked neighbours under the first one's name.
     #[inline(always)]
     fn absorb(&mut self, id: u32, second: u32) {
-        let Node { offset, units, after, region, .. } = *self.node(second);
+        let Node {
+            offset,
+            units,
+            after,
+            region,
+            ..
+        } = *self.node(second);
         let shift = self.cell_shift;
         let first = self.node_mut(id);
         (first.units, first.after) = (first.units + units, after);
@@ -370,7 +425,8 @@ impl Ranges {
         let first_is_in_cell = first.offset >> shift == cell;
         self.node_mut(after).before = id;
         let heir = select_unpredictable((offset + units) >> shift == cell, after, 0);
-        self.regions[region as usize].cells[cell as usize] = select_unpredictable(first_is_in_cell, id, heir);
+        self.regions[region as usize].cells[cell as usize] =
+            select_unpredictable(first_is_in_cell, id, heir);
         self.drop_node(second);
     }
 
@@ -395,10 +451,19 @@ impl Ranges {
 
     #[inline(always)]
     fn unlink(&mut self, id: u32) {
-        let Node { previous, next, units, colour, .. } = *self.node(id);
+        let Node {
+            previous,
+            next,
+            units,
+            colour,
+            ..
+        } = *self.node(id);
         // A taken range has no bins, so this is also the check that the range is free.
         let (bins, bin) = (&mut self.bins[usize::from(colour)], bins::of(units));
-        bins.set_head(bin, select_unpredictable(previous == 0, next, bins.head(bin)));
+        bins.set_head(
+            bin,
+            select_unpredictable(previous == 0, next, bins.head(bin)),
+        );
         self.node_mut(previous).next = next;
         self.node_mut(next).previous = previous;
     }

@@ -42,7 +42,9 @@ impl Ranges {
                 continue;
             }
             let mut belongs = |range: &Range| {
-                range.colour().is_some_and(|colour| colour == common || Some(colour) == own)
+                range
+                    .colour()
+                    .is_some_and(|colour| colour == common || Some(colour) == own)
                     && seen.insert(range.id)
             };
             let (mut first, mut last) = (seed, seed);
@@ -53,7 +55,12 @@ impl Ranges {
                 last = range;
             }
             if last.end() - first.start >= size {
-                runs.push(Run { first: first.id, region: seed.region, start: first.start, end: last.end() });
+                runs.push(Run {
+                    first: first.id,
+                    region: seed.region,
+                    start: first.start,
+                    end: last.end(),
+                });
             }
         }
         runs.sort_unstable_by_key(|run| run.start);

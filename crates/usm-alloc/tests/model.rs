@@ -10,10 +10,23 @@ const UNITS: u64 = 700;
 
 #[derive(Clone, Debug)]
 enum Step {
-    Take { units: u64, colour: u8 },
-    TakeFromRun { units: u64, align: u64 },
-    Release { index: usize, colour: u8, number: u64 },
-    Recolour { from: u8, to: u8 },
+    Take {
+        units: u64,
+        colour: u8,
+    },
+    TakeFromRun {
+        units: u64,
+        align: u64,
+    },
+    Release {
+        index: usize,
+        colour: u8,
+        number: u64,
+    },
+    Recolour {
+        from: u8,
+        to: u8,
+    },
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -49,8 +62,13 @@ impl Model {
     }
 
     fn longest_free(&self, wanted: impl Fn(u8) -> bool) -> u64 {
-        let is_other = |unit: &State| !matches!(*unit, State::Free { colour, .. } if wanted(colour));
-        self.units.split(is_other).map(|run| run.len() as u64).max().unwrap_or(0)
+        let is_other =
+            |unit: &State| !matches!(*unit, State::Free { colour, .. } if wanted(colour));
+        self.units
+            .split(is_other)
+            .map(|run| run.len() as u64)
+            .max()
+            .unwrap_or(0)
     }
 
     fn apply(&mut self, step: &Step, owner: u64) {
@@ -61,20 +79,32 @@ impl Model {
                     let (_, number) = self.ranges.take(id, units * UNIT, owner);
                     self.note_taken(id, units * UNIT, number, owner);
                 }
-                None => assert!(self.longest_free(|other| other == colour) < units + units / 32 + 1),
+                None => {
+                    assert!(self.longest_free(|other| other == colour) < units + units / 32 + 1)
+                }
             },
             Step::TakeFromRun { units, align } => {
                 let size = units * UNIT;
                 let runs = self.ranges.runs(0, Some(1), size);
-                assert_eq!(runs.is_empty(), self.longest_free(|colour| colour < 2) < units);
+                assert_eq!(
+                    runs.is_empty(),
+                    self.longest_free(|colour| colour < 2) < units
+                );
                 assert!(runs.is_sorted_by(|a, b| a.end < b.start));
-                if let Some((run, start)) = runs.iter().find_map(|run| Some((run, run.fit(size, align)?))) {
+                if let Some((run, start)) = runs
+                    .iter()
+                    .find_map(|run| Some((run, run.fit(size, align)?)))
+                {
                     let (id, number) = self.ranges.take_at(run.first, start, size, owner);
                     assert_eq!((self.ranges.get(id).start, start % align), (start, 0));
                     self.note_taken(id, size, number, owner);
                 }
             }
-            Step::Release { index, colour, number } if !self.taken.is_empty() => {
+            Step::Release {
+                index,
+                colour,
+                number,
+            } if !self.taken.is_empty() => {
                 let range = self.taken.swap_remove(index % self.taken.len());
                 self.ranges.release(range.id, colour, number);
                 self.of(range).fill(State::Free { colour, number });
@@ -83,7 +113,10 @@ impl Model {
             Step::Recolour { from, to } => {
                 for range in self.ranges.free_ranges(from, 0).collect::<Vec<_>>() {
                     self.ranges.recolour(range.id, to, 7);
-                    self.of(range).fill(State::Free { colour: to, number: 7 });
+                    self.of(range).fill(State::Free {
+                        colour: to,
+                        number: 7,
+                    });
                 }
             }
         }
@@ -93,28 +126,58 @@ impl Model {
         let mut previous: Option<Range> = None;
         for (index, unit) in self.units.iter().enumerate() {
             let address = BASE + index as u64 * UNIT + 255;
-            let range = self.ranges.find(0, address).expect("every address is in a range");
+            let range = self
+                .ranges
+                .find(0, address)
+                .expect("every address is in a range");
             assert!((range.start..range.end()).contains(&address));
             match *unit {
-                State::Free { colour, number } => assert!(range.colour() == Some(colour) && range.number() >= number),
+                State::Free { colour, number } => {
+                    assert!(range.colour() == Some(colour) && range.number() >= number)
+                }
                 taken => assert_eq!(range.state, taken),
             }
             if let Some(previous) = previous.filter(|previous| *previous != range) {
-                assert!(previous.colour().is_none() || previous.colour() != range.colour(), "not merged");
+                assert!(
+                    previous.colour().is_none() || previous.colour() != range.colour(),
+                    "not merged"
+                );
             }
             previous = Some(range);
         }
-        assert_eq!((self.ranges.find(0, BASE - 1), self.ranges.find(0, BASE + UNITS * UNIT)), (None, None));
-        let listed: u64 = (0..3).flat_map(|colour| self.ranges.free_ranges(colour, 0)).map(|range| range.size).sum();
-        assert_eq!(listed + self.taken.iter().map(|range| range.size).sum::<u64>(), UNITS * UNIT);
+        assert_eq!(
+            (
+                self.ranges.find(0, BASE - 1),
+                self.ranges.find(0, BASE + UNITS * UNIT)
+            ),
+            (None, None)
+        );
+        let listed: u64 = (0..3)
+            .flat_map(|colour| self.ranges.free_ranges(colour, 0))
+            .map(|range| range.size)
+            .sum();
+        assert_eq!(
+            listed + self.taken.iter().map(|range| range.size).sum::<u64>(),
+            UNITS * UNIT
+        );
     }
 }
 
 fn run(steps: &[Step]) -> Model {
     let mut ranges = Ranges::new(16 * UNIT);
     ranges.add_region(BASE, UNITS * UNIT, 0);
-    let units = vec![State::Free { colour: 0, number: 0 }; UNITS as usize];
-    let mut model = Model { ranges, units, taken: Vec::new() };
+    let units = vec![
+        State::Free {
+            colour: 0,
+            number: 0
+        };
+        UNITS as usize
+    ];
+    let mut model = Model {
+        ranges,
+        units,
+        taken: Vec::new(),
+    };
     for (owner, step) in steps.iter().enumerate() {
         model.apply(step, owner as u64);
         model.check();

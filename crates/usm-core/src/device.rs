@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use crate::{Allocation, DeviceInfo, DeviceType, Kind, Queue, Request, Result};
+use crate::{Allocation, DeviceInfo, DeviceType, Kind, Queue, Request, Result, VirtualMemory};
 
 /// A driver's own object, such as a context or a stream. Each backend says what it points to.
 pub type Handle = *mut c_void;
@@ -79,6 +79,11 @@ pub unsafe trait Device: Send + Sync + 'static {
         false
     }
 
+    /// The device's virtual memory, if `usm` should build its pool of device memory from pages.
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        None
+    }
+
     /// Makes a queue whose work is independent of every other queue's.
     fn queue(&self) -> Result<Box<dyn Queue>>;
 
@@ -90,4 +95,18 @@ pub unsafe trait Device: Send + Sync + 'static {
 
     /// Releases what the backend caches for this device, such as unused events.
     fn trim(&self) {}
+}
+
+impl Backend for Box<dyn Backend> {
+    fn name(&self) -> &'static str {
+        (**self).name()
+    }
+
+    fn may_have(&self, device_type: DeviceType) -> bool {
+        (**self).may_have(device_type)
+    }
+
+    fn open(&self) -> Result<Vec<Found>> {
+        (**self).open()
+    }
 }

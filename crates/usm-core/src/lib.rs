@@ -15,6 +15,7 @@ mod error;
 mod info;
 pub mod kind;
 mod memory;
+mod pages;
 mod queue;
 
 pub use device::{Backend, Device, Found, Handle};
@@ -22,4 +23,5 @@ pub use error::{DriverError, Error, OutOfMemory, Result};
 pub use info::{Details, DeviceInfo, DeviceType, MemoryPool, Segment, SharedMemory};
 pub use kind::{HostAccessible, Kind, UsmKind};
 pub use memory::{Address, Advice, Allocation, Grain, Location, MapAccess, Request};
+pub use pages::{Page, Reservation, VirtualMemory};
 pub use queue::{Fence, Gate, Queue};

@@ -1,0 +1,123 @@
+//! Points in the work that a thread or a task can wait for.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+
+use super::{Line, Stamp, Stamps};
+use crate::sync::fork;
+use crate::{Error, Result};
+
+/// Work that was enqueued up to some moment: see [`Queue::mark`](crate::Queue::mark) and
+/// [`Buffer::ready`](crate::Buffer::ready).
+///
+/// It borrows nothing, and is a [`Future`] that any executor can run.
+#[derive(Clone)]
+#[must_use = "a mark does nothing unless it is waited for or awaited"]
+pub struct Mark(Result<Stamps>);
+
+impl Mark {
+    /// Fences the work now, so that later work does not delay it.
+    pub(crate) fn new(stamps: impl FnOnce() -> Stamps) -> Self {
+        Self(fork::check().and_then(|()| {
+            let stamps = stamps();
+            stamps
+                .iter()
+                .try_for_each(|stamp| stamp.line.fence(stamp.number).map(drop))?;
+            Ok(stamps)
+        }))
+    }
+
+    fn stamps(&self) -> Result<&Stamps> {
+        fork::check()?;
+        self.0.as_ref().map_err(Error::clone)
+    }
+
+    fn first_unfinished(&self) -> Result<Option<Stamp>> {
+        for stamp in self.stamps()?.iter() {
+            if !stamp.is_done() && !stamp.line.has_ended(stamp.number)? {
+                return Ok(Some(*stamp));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once, with success or with an error.
+    pub fn is_done(&self) -> bool {
+        !matches!(self.first_unfinished(), Ok(Some(_)))
+    }
+
+    /// Blocks until the work has ended. A fault in it is the error.
+    pub fn wait(&self) -> Result<()> {
+        self.stamps()?.wait()
+    }
+}
+
+impl Future for Mark {
+    type Output = Result<()>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        match self.first_unfinished()? {
+            Some(stamp) => wake_after(stamp, context.waker())
+                .map_or_else(|error| Poll::Ready(Err(error)), |()| Poll::Pending),
+            None => Poll::Ready(Ok(())),
+        }
+    }
+}
+
+impl fmt::Debug for Mark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mark")
+            .field("is_done", &self.is_done())
+            .finish()
+    }
+}
+
+/// The tasks that wait for a line, and whether a thread is watching it for them.
+#[derive(Default)]
+pub(super) struct Sleepers {
+    tasks: Vec<(u64, Waker)>,
+    is_watched: bool,
+}
+
+fn wake_after(Stamp { line, number }: Stamp, waker: &Waker) -> Result<()> {
+    let mut sleepers = line.sleepers.lock();
+    if !sleepers.is_watched {
+        std::thread::Builder::new()
+            .name("usm-waker".into())
+            .spawn(move || watch(line))
+            .map_err(|error| {
+                Error::Unavailable(format!("cannot start a thread to wake tasks: {error}"))
+            })?;
+        sleepers.is_watched = true;
+    }
+    if !sleepers
+        .tasks
+        .iter()
+        .any(|(known, task)| *known == number && task.will_wake(waker))
+    {
+        sleepers.tasks.push((number, waker.clone()));
+    }
+    Ok(())
+}
+
+/// Follows the line one fence at a time, so that a task never waits for work after its own.
+fn watch(line: &'static Line) {
+    let mut has_failed = false;
+    loop {
+        let mut sleepers = line.sleepers.lock();
+        let done = line.done();
+        let due: Vec<_> = sleepers
+            .tasks
+            .extract_if(.., |(number, _)| has_failed || *number <= done)
+            .collect();
+        sleepers.is_watched = !sleepers.tasks.is_empty();
+        let is_needed = sleepers.is_watched;
+        drop(sleepers);
+        due.into_iter().for_each(|(_, task)| task.wake());
+        if !is_needed {
+            return;
+        }
+        has_failed = line.wait(done + 1).is_err();
+    }
+}

@@ -1,0 +1,144 @@
+//! Enqueueing one operation: waiting for what it depends on, numbering it and stamping its blocks.
+
+use std::cell::{RefCell, RefMut};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use parking_lot::ReentrantMutexGuard;
+use smallvec::SmallVec;
+use usm_core::Handle;
+
+use super::line::Driver;
+use super::{Line, Mode, Stamp, Stamps};
+use crate::Result;
+use crate::pool::Memory;
+use crate::sync::fork;
+
+/// A fence at least this often lets the pool see a busy queue's progress.
+const OPERATIONS_PER_FENCE: u64 = 128;
+
+/// One buffer that an operation touches.
+pub(crate) type Touch<'a> = (&'a Memory, Mode);
+
+/// The exclusive right to enqueue on a line. However it ends, by error or panic too, whatever was
+/// enqueued meanwhile gets a number and the blocks are stamped with it.
+pub(crate) struct Turn<'a> {
+    line: &'static Line,
+    driver: ReentrantMutexGuard<'static, RefCell<Driver>>,
+    /// `None` once numbered.
+    touches: Option<&'a [Touch<'a>]>,
+    is_lent: bool,
+}
+
+impl<'a> Turn<'a> {
+    /// Orders the line after all work that conflicts with `touches`.
+    #[inline]
+    pub(crate) fn begin(line: &'static Line, touches: &'a [Touch<'a>]) -> Result<Self> {
+        fork::check()?;
+        let mut conflicts = Stamps::default();
+        for &(memory, mode) in touches {
+            memory.prepare_for(line.device, mode)?;
+            memory
+                .uses()
+                .add_conflicts(mode, Some(line), &mut conflicts);
+        }
+        if conflicts.is_empty() {
+            Ok(Self::new(line, touches))
+        } else {
+            Self::after(line, touches, &conflicts)
+        }
+    }
+
+    #[inline]
+    fn new(line: &'static Line, touches: &'a [Touch<'a>]) -> Self {
+        Self {
+            line,
+            driver: line.driver.lock(),
+            touches: Some(touches),
+            is_lent: false,
+        }
+    }
+
+    fn after(line: &'static Line, touches: &'a [Touch<'a>], conflicts: &Stamps) -> Result<Self> {
+        // The other lines' locks are taken and released before ours, so two lines cannot deadlock.
+        let mut fences = SmallVec::<[_; 2]>::new();
+        for stamp in conflicts.iter() {
+            if !line.device.shares_platform_with(stamp.line.device) {
+                stamp.wait()?;
+            } else if let Some((number, fence)) = stamp.line.fence(stamp.number)? {
+                fences.push((Stamp { number, ..*stamp }, fence));
+            }
+        }
+        let turn = Self::new(line, touches);
+        for (stamp, fence) in fences {
+            let mut driver = turn.driver.borrow_mut();
+            if !driver.awaited.covers(stamp) {
+                driver.queue().wait(&fence)?;
+                driver.awaited.forget_done();
+                driver.awaited.add(stamp);
+            }
+        }
+        Ok(turn)
+    }
+
+    /// The driver's queue.
+    #[inline]
+    pub(crate) fn queue(&self) -> RefMut<'_, dyn usm_core::Queue> {
+        RefMut::map(self.driver.borrow_mut(), Driver::queue)
+    }
+
+    /// The driver's handle, for a closure of the user's to use until the turn ends.
+    ///
+    /// The closure may run for long, and may itself wait for other lines. So all that is numbered
+    /// before or during the loan is fenced at once, and nobody needs this line's lock to wait for it.
+    pub(crate) fn lend(&mut self) -> Result<Handle> {
+        let mut driver = self.driver.borrow_mut();
+        self.line.record(&mut driver)?;
+        let handle = driver.queue().handle()?;
+        driver.loans += 1;
+        self.is_lent = true;
+        Ok(handle)
+    }
+
+    /// Numbers the operation, and fences it at once if the CPU is likely to wait for it.
+    #[inline]
+    pub(crate) fn end(mut self, fence: bool) -> Result<Stamp> {
+        self.number(fence)
+    }
+
+    #[inline]
+    fn number(&mut self, fence: bool) -> Result<Stamp> {
+        let line = self.line;
+        let stamp = Stamp {
+            line,
+            number: line.issued.load(Relaxed) + 1,
+        };
+        line.issued.store(stamp.number, Release);
+        for (memory, mode) in self.touches.take().unwrap_or_default() {
+            memory.uses().note(*mode, stamp);
+        }
+        let mut driver = self.driver.borrow_mut();
+        if self.is_lent {
+            driver.loans -= 1;
+            if driver.loans == 0 {
+                driver.queue().end_loan();
+            }
+        }
+        if fence
+            || driver.loans > 0
+            || stamp.number - line.fenced.load(Relaxed) >= OPERATIONS_PER_FENCE
+        {
+            line.record(&mut driver)?;
+        }
+        Ok(stamp)
+    }
+}
+
+impl Drop for Turn<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.touches.is_some() {
+            // The caller is already reporting a failure.
+            _ = self.number(false);
+        }
+    }
+}

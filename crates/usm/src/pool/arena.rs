@@ -1,0 +1,186 @@
+//! One set of free ranges, and the memory behind them.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use usm_alloc::UNIT;
+
+use super::Pool;
+use super::account::Grown;
+use super::block::{Block, Inbox, Origin, Zone};
+use super::pages::Pages;
+use super::registry::Place;
+use super::slabs::{Slab, Slabs};
+use super::state::{State, Want};
+use crate::Result;
+use crate::sync::{Biased, Guard};
+
+/// With this much in the small zone, small blocks use free room in the large one before it grows.
+const SMALL_ZONE_SPILLS: u64 = 256 << 20;
+
+#[derive(Default)]
+struct Backing {
+    slabs: Slabs,
+    pages: Pages,
+}
+
+/// No driver is called under `state`, and no queue is waited for under `backing`, which comes first.
+pub(super) struct Arena {
+    pub(super) pool: &'static Pool,
+    pub(super) state: Biased<State>,
+    inbox: Inbox,
+    backing: Mutex<Backing>,
+}
+
+impl Arena {
+    pub(super) fn new(pool: &'static Pool) -> Self {
+        Self {
+            pool,
+            state: Biased::new(State::new(pool.is_whole())),
+            inbox: Inbox::default(),
+            backing: Mutex::default(),
+        }
+    }
+
+    /// The state, with every dropped buffer accounted for.
+    #[inline]
+    pub(super) fn lock(&self) -> Guard<'_, State> {
+        let mut state = self.state.lock();
+        self.collect(&mut state);
+        state
+    }
+
+    #[inline(always)]
+    pub(super) fn collect(&self, state: &mut State) {
+        #[cold]
+        fn free_all(inbox: &Inbox, state: &mut State) {
+            let mut dropped = inbox.take();
+            while let Some(block) = dropped.pop() {
+                state.free(block);
+            }
+        }
+        if !self.inbox.is_empty() {
+            free_all(&self.inbox, state);
+        }
+    }
+
+    /// Takes back the block of a dropped buffer, without waiting for anything.
+    #[inline(always)]
+    pub(super) fn free(&self, block: &'static Block) {
+        match self.state.lock_as_owner() {
+            Some(mut state) => state.free(block),
+            None => self.inbox.push(block),
+        }
+    }
+
+    /// Takes a block from these zones that need not wait for another queue.
+    pub(super) fn reuse(&self, want: Want, zones: &[Zone]) -> Option<&'static Block> {
+        let search = |state: &mut State| zones.iter().find_map(|&zone| state.search(want, zone));
+        let awaited = {
+            let mut state = self.lock();
+            // A little at a time, so that no one request pays for a huge cache.
+            while zones.contains(&Zone::Small) && state.flush(64) {
+                if want.align == UNIT
+                    && let Some(block) = state.take(want)
+                {
+                    return Some(block);
+                }
+            }
+            state.sweep();
+            if let Some(block) = search(&mut state) {
+                return Some(block);
+            }
+            state.awaited(Some(want.line))
+        };
+        if awaited.is_empty() {
+            return None;
+        }
+        awaited
+            .iter()
+            .for_each(|stamp| stamp.line.refresh(stamp.number));
+        let mut state = self.lock();
+        state.sweep();
+        search(&mut state)
+    }
+
+    /// Takes a block from new memory or, where that saves some, from scattered pages.
+    pub(super) fn grow(&'static self, want: Want, is_short: bool) -> Result<Grown<&'static Block>> {
+        let Backing { slabs, pages } = &mut *self.backing.lock();
+        let zone = Zone::of(want.size);
+        let spills =
+            zone == Zone::Small && slabs.bytes(zone) >= SMALL_ZONE_SPILLS && !self.pool.is_whole();
+        // Another thread may have grown the arena while this one waited.
+        let zones = if spills { &Zone::BOTH[..] } else { &[zone] };
+        if let Some(block) = zones
+            .iter()
+            .find_map(|&zone| self.lock().search(want, zone))
+        {
+            return Ok(Ok(block));
+        }
+        if let Some(memory) = self.pool.virtual_memory().filter(|_| zone == Zone::Large) {
+            let in_slabs = Zone::BOTH.iter().map(|&zone| slabs.bytes(zone)).sum();
+            match pages.supply(self, memory, want, in_slabs, is_short)? {
+                // A slab can use the last bytes under a limit, and needs no address space of its own.
+                Err(bound) if is_short => return Ok(slabs.grow(self, want)?.map_err(|_| bound)),
+                grown => return Ok(grown),
+            }
+        }
+        slabs.grow(self, want)
+    }
+
+    /// Waits for the work on all free memory, and gives back to the driver what can be.
+    pub(super) fn release(&self) -> Result<()> {
+        let awaited = {
+            let mut state = self.lock();
+            state.flush(usize::MAX);
+            state.awaited(None)
+        };
+        // Memory whose work failed stays where it is, and the rest is still released.
+        let waited = awaited
+            .iter()
+            .map(|stamp| stamp.wait())
+            .fold(Ok(()), Result::and);
+        let _releasing = self.pool.device.releasing.lock();
+        let mut backing = self.backing.lock();
+        let slabs = {
+            let mut state = self.lock();
+            state.flush(usize::MAX);
+            state.sweep();
+            backing.slabs.remove_idle(&mut state)
+        };
+        let released = backing.pages.release_idle(self);
+        drop(backing);
+        drop(slabs);
+        waited.and(released)
+    }
+
+    pub(super) fn slab_holding(&self, address: u64) -> Option<Arc<Slab>> {
+        self.backing.lock().slabs.holding(address)
+    }
+
+    /// The address and length of the live buffer that holds `address`.
+    #[inline]
+    pub(super) fn live_range(&self, place: Place, address: u64) -> Option<(u64, u64)> {
+        let state = self.lock();
+        let block = match place {
+            Place::Region(zone, region) => match state.free[zone].find(region, address)?.state {
+                // SAFETY: a range's owner is a block's key, or 0 for pieces and pages in passing.
+                usm_alloc::State::Taken { owner } if owner != 0 => unsafe {
+                    Block::from_key(owner)
+                },
+                _ => return None,
+            },
+            Place::View => state.stitches.range(..=address).next_back()?.1.block,
+        };
+        (address.wrapping_sub(block.address()) < block.len())
+            .then(|| (block.address(), block.len()))
+    }
+
+    /// A block with no memory, at an address that is aligned and not null.
+    pub(super) fn empty_block(&self, align: u64) -> &'static Block {
+        let block = self.lock().new_block();
+        block.place(Origin::Nothing, align, 0, super::block::NO_CLASS);
+        block.uses.copy_from(&Default::default());
+        block
+    }
+}

@@ -1,0 +1,236 @@
+//! The pool: where buffers' memory comes from.
+//!
+//! A device has a [`Pool`] for each kind. All queues and threads share its first arena, which is
+//! what keeps the footprint small; a thread moves to an arena of its own only when it loses time
+//! to others. A request tries, in order: the arena's cache and free ranges ([`state`], [`free`]),
+//! other arenas, growth ([`slabs`], [`pages`]), and the last resorts of [`shortage`].
+
+mod account;
+mod arena;
+mod block;
+mod free;
+mod lookup;
+mod memory;
+mod pages;
+mod registry;
+mod shortage;
+mod slabs;
+mod state;
+mod views;
+
+use std::cell::Cell;
+use std::sync::atomic::AtomicBool;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use usm_alloc::{MAX_SIZE, UNIT};
+use usm_core::{Grain, VirtualMemory};
+
+pub(crate) use self::account::Account;
+use self::arena::Arena;
+use self::block::{Block, Zone};
+pub use self::lookup::{PointerInfo, pointer_info, pointer_kind};
+pub(crate) use self::memory::Memory;
+use self::state::Want;
+use crate::device::DeviceState;
+use crate::order::Line;
+use crate::sync::thread::{self, LANES};
+use crate::sync::{Link, forever, fork};
+use crate::{Kind, Result, Stats};
+
+/// The least alignment of every buffer.
+pub(crate) const ALIGN: usize = UNIT as usize;
+
+/// Memory of one flavour never serves a request for another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Flavour {
+    pub(crate) kind: Kind,
+    pub(crate) grain: Option<Grain>,
+    pub(crate) dedicated: bool,
+    pub(crate) oversubscribe: bool,
+}
+
+impl From<Kind> for Flavour {
+    fn from(kind: Kind) -> Self {
+        Self {
+            kind,
+            grain: None,
+            dedicated: false,
+            oversubscribe: false,
+        }
+    }
+}
+
+pub(crate) struct Pool {
+    /// The arena that each lane's threads use, once one of them has allocated.
+    lanes: [Link<Arena>; LANES],
+    device: &'static DeviceState,
+    pub(crate) flavour: Flavour,
+    /// Whether the CPU must map this memory to touch it.
+    is_mapped: bool,
+    /// Whether the driver has been seen to ignore the least alignment.
+    misaligns: AtomicBool,
+    arenas: Mutex<Vec<&'static Arena>>,
+}
+
+impl Pool {
+    pub(crate) fn new(device: &'static DeviceState, flavour: Flavour) -> Self {
+        Self {
+            lanes: [const { Link::none() }; LANES],
+            device,
+            flavour,
+            is_mapped: flavour.kind.is_host_accessible() && device.raw.needs_mapping(flavour.kind),
+            misaligns: AtomicBool::new(false),
+            arenas: Mutex::default(),
+        }
+    }
+
+    /// Whether each block is a whole driver allocation.
+    fn is_whole(&self) -> bool {
+        self.is_mapped || self.flavour.dedicated
+    }
+
+    fn virtual_memory(&self) -> Option<&'static dyn VirtualMemory> {
+        let suits = self.flavour == Flavour::from(Kind::Device) && self.device.settings.pages;
+        suits.then(|| self.device.raw.virtual_memory()).flatten()
+    }
+
+    /// Allocates with the least alignment, for use on `line`.
+    #[inline(always)]
+    pub(crate) fn allocate(&'static self, line: &'static Line, len: usize) -> Result<Memory> {
+        if let Some(me) = thread::current()
+            && let Some(arena) = self.lanes[me.lane()].get()
+            && let Some(mut state) = arena.state.lock_as_owner()
+            && let Some(block) = state
+                .take_cached(line, len as u64)
+                .or_else(|| take(arena, &mut state, line, len as u64))
+        {
+            return Ok(Memory { block, arena });
+        }
+        self.allocate_aligned(line, len, ALIGN)
+    }
+
+    /// Allocates for use on `line`. `align` is a power of two, from [`ALIGN`] to 1 GiB.
+    #[inline(never)]
+    pub(crate) fn allocate_aligned(
+        &'static self,
+        line: &'static Line,
+        len: usize,
+        align: usize,
+    ) -> Result<Memory> {
+        fork::check()?;
+        let (len, align) = (len as u64, align as u64);
+        let lane = &self.lanes[thread::enrol().map_or(0, |me| me.lane())];
+        let arena = lane.get().unwrap_or_else(|| self.assign(lane, false));
+        if len == 0 {
+            return Ok(Memory {
+                block: arena.empty_block(align),
+                arena,
+            });
+        }
+        let want = Want::new(line, len, align);
+        let (mut state, lost) = arena.state.lock_timed();
+        arena.collect(&mut state);
+        let block = match len {
+            ..=MAX_SIZE if align == UNIT => state.take(want),
+            ..=MAX_SIZE => state.search(want, Zone::of(want.size)),
+            _ => None,
+        };
+        drop(state);
+        if lost.is_some_and(is_too_much) && std::ptr::eq(arena, self.arenas.lock()[0]) {
+            self.assign(lane, true);
+        }
+        match block {
+            Some(block) => Ok(Memory { block, arena }),
+            None => self.supply(arena, want),
+        }
+    }
+
+    /// Points a lane at the first arena or at a new one.
+    #[cold]
+    fn assign(&'static self, lane: &Link<Arena>, is_new: bool) -> &'static Arena {
+        let mut arenas = self.arenas.lock();
+        if is_new || arenas.is_empty() {
+            arenas.push(forever(Arena::new(self)));
+        }
+        let arena = arenas[if is_new { arenas.len() - 1 } else { 0 }];
+        lane.set(Some(arena));
+        arena
+    }
+
+    fn arenas(&self) -> Vec<&'static Arena> {
+        self.arenas.lock().clone()
+    }
+
+    /// Takes a block from free memory that it need not wait for, or else from new memory.
+    fn reuse_or_grow(
+        &'static self,
+        arena: &'static Arena,
+        want: Want,
+    ) -> Result<account::Grown<Memory>> {
+        let others = self
+            .arenas()
+            .into_iter()
+            .filter(|other| !std::ptr::eq(*other, arena));
+        for arena in
+            std::iter::once(arena).chain(others.filter(|other| !other.state.is_in_demand()))
+        {
+            if let Some(block) = arena.reuse(want, &[Zone::of(want.size)]) {
+                return Ok(Ok(Memory { block, arena }));
+            }
+        }
+        Ok(arena
+            .grow(want, false)?
+            .map(|block| Memory { block, arena }))
+    }
+
+    /// Waits for the work on all free memory, and gives back to the driver what can be.
+    pub(crate) fn release(&self) -> Result<()> {
+        self.arenas()
+            .iter()
+            .map(|arena| arena.release())
+            .fold(Ok(()), Result::and)
+    }
+
+    /// Adds this pool's share of the figures that arenas keep.
+    pub(crate) fn add_stats(&self, stats: &mut Stats) {
+        for arena in self.arenas() {
+            let state = arena.lock();
+            stats.live_bytes += state.live;
+            stats.peak_live_bytes += state.peak;
+            stats.largest_free_bytes = stats.largest_free_bytes.max(state.free.largest());
+        }
+    }
+}
+
+/// The owner's path past the cache, out of line so that callers stay small.
+#[inline(never)]
+fn take(
+    arena: &Arena,
+    state: &mut state::State,
+    line: &'static Line,
+    len: u64,
+) -> Option<&'static Block> {
+    if !(1..=MAX_SIZE).contains(&len) {
+        return None;
+    }
+    arena.collect(state);
+    state.take(Want::new(line, len, UNIT))
+}
+
+/// Notes that this thread lost time to another, and tells whether that has been an eighth of its
+/// time over the last few meetings.
+#[cold]
+fn is_too_much(lost: Duration) -> bool {
+    thread_local! {
+        static WINDOW: Cell<Option<(Instant, u32, Duration)>> = const { Cell::new(None) };
+    }
+    let (since, meetings, total) = WINDOW
+        .take()
+        .unwrap_or_else(|| (Instant::now(), 0, Duration::ZERO));
+    if meetings < 16 {
+        WINDOW.set(Some((since, meetings + 1, total + lost)));
+        return false;
+    }
+    total > since.elapsed() / 8
+}

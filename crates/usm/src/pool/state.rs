@@ -1,0 +1,370 @@
+//! What an arena's lock protects: turning free ranges into blocks and back. It calls no driver.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use usm_alloc::pages::Piece;
+use usm_alloc::{Colour, Id, Range, UNIT, class};
+
+use super::block::{Block, NO_CLASS, Origin, Stack, Zone};
+use super::free::{COMMON, Free};
+use super::views::View;
+use crate::order::{Line, Mode, Stamp, Stamps};
+
+/// A request for memory, of 1 to [`usm_alloc::MAX_SIZE`] bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Want {
+    pub(super) line: &'static Line,
+    /// The bytes asked for.
+    pub(super) len: u64,
+    /// The bytes set aside.
+    pub(super) size: u64,
+    /// A power of two, from [`UNIT`] up.
+    pub(super) align: u64,
+    class: u8,
+}
+
+impl Want {
+    #[inline]
+    pub(super) fn new(line: &'static Line, len: u64, align: u64) -> Self {
+        let class = class::of(len);
+        let (size, class) = if class < class::COUNT {
+            (class::bytes(class), class as u8)
+        } else {
+            (len.next_multiple_of(UNIT), NO_CLASS)
+        };
+        Self {
+            line,
+            len,
+            size,
+            align,
+            class,
+        }
+    }
+
+    pub(super) fn with_size(self, size: u64) -> Self {
+        Self { size, ..self }
+    }
+}
+
+/// The ranges behind a stitched block, all of the large zone, and the mapping that joins them.
+pub(super) struct Stitch {
+    pub(super) block: &'static Block,
+    pub(super) pieces: Vec<Id>,
+    pub(super) view: Option<Arc<View>>,
+}
+
+pub(super) struct State {
+    /// The bytes asked for by the blocks that buffers have.
+    pub(super) live: u64,
+    pub(super) peak: u64,
+    /// Freed small blocks by class. They keep their ranges and their uses, which have no list.
+    cache: [Stack; class::COUNT],
+    spare: Stack,
+    pub(super) free: Free,
+    /// Whether each region is one block, never cut.
+    whole: bool,
+    /// Freed blocks that no one colour describes, mostly because they are busy on several lines.
+    pending: Vec<&'static Block>,
+    /// By the block's address.
+    pub(super) stitches: BTreeMap<u64, Stitch>,
+    /// The block that each half was split from, by the half's key.
+    parents: HashMap<u64, &'static Block>,
+}
+
+impl State {
+    pub(super) fn new(whole: bool) -> Self {
+        Self {
+            live: 0,
+            peak: 0,
+            cache: [Stack::default(); class::COUNT],
+            spare: Stack::default(),
+            free: Free::new(),
+            whole,
+            pending: Vec::new(),
+            stitches: BTreeMap::new(),
+            parents: HashMap::new(),
+        }
+    }
+
+    #[inline(always)]
+    fn count(&mut self, len: u64) {
+        self.live += len;
+        if self.live > self.peak {
+            self.peak = self.live;
+        }
+    }
+
+    /// The fast path: the block of this class that `line` freed last.
+    #[inline(always)]
+    pub(super) fn take_cached(&mut self, line: &Line, len: u64) -> Option<&'static Block> {
+        let cache = self.cache.get_mut(class::of(len))?;
+        let block = cache.top().filter(|block| block.uses.started_on(line))?;
+        cache.pop();
+        block.set_len(len);
+        self.count(len);
+        Some(block)
+    }
+
+    /// Takes a block with the least alignment in constant time.
+    #[inline]
+    pub(super) fn take(&mut self, want: Want) -> Option<&'static Block> {
+        if let Some(block) = self
+            .cache
+            .get_mut(usize::from(want.class))
+            .and_then(Stack::pop)
+        {
+            if !block.uses.started_on(want.line) {
+                if !block.uses.last_on_own_line().is_none_or(Stamp::is_done) {
+                    self.release(block);
+                    return self.take_range(want);
+                }
+                block.uses.reset(want.line, 0);
+            }
+            block.set_len(want.len);
+            self.count(want.len);
+            return Some(block);
+        }
+        self.take_range(want)
+    }
+
+    #[inline(always)]
+    fn take_range(&mut self, want: Want) -> Option<&'static Block> {
+        let zone = Zone::of(want.size);
+        let id = self.free.best_fit(want.line, zone, want.size)?;
+        if self.whole {
+            return self.take_whole(want, zone, self.free[zone].get(id));
+        }
+        let block = self.spare.pop_or_new();
+        let (address, number) = self.free[zone].take(id, want.size, block.key());
+        Some(self.hand_out(block, want, Origin::Range(zone, id), address, number))
+    }
+
+    /// Takes all of a range, if it suits and wastes no more than a quarter.
+    fn take_whole(&mut self, want: Want, zone: Zone, range: Range) -> Option<&'static Block> {
+        let suits =
+            range.start.is_multiple_of(want.align) && range.size - want.size <= want.size / 4;
+        suits.then(|| self.take_at(want.with_size(range.size), zone, range.id, range.start))
+    }
+
+    pub(super) fn take_at(
+        &mut self,
+        want: Want,
+        zone: Zone,
+        from: Id,
+        start: u64,
+    ) -> &'static Block {
+        let block = self.spare.pop_or_new();
+        let (id, number) = self.free[zone].take_at(from, start, want.size, block.key());
+        self.hand_out(block, want, Origin::Range(zone, id), start, number)
+    }
+
+    /// Takes a block from any place in a zone where it fits.
+    pub(super) fn search(&mut self, want: Want, zone: Zone) -> Option<&'static Block> {
+        let padded = want.size + want.align - UNIT;
+        if !self.whole
+            && let Some(id) = self.free.best_fit(want.line, zone, padded)
+        {
+            let start = self.free[zone].get(id).start.next_multiple_of(want.align);
+            return Some(self.take_at(want, zone, id, start));
+        }
+        let runs = self.free.runs(want.line, zone, want.size);
+        let fits = runs
+            .iter()
+            .filter_map(|run| Some((run, run.fit(want.size, want.align)?)));
+        if self.whole {
+            let (run, _) = fits
+                .filter(|(run, start)| run.start == *start)
+                .min_by_key(|(run, _)| run.size())?;
+            return self.take_whole(want, zone, self.free[zone].get(run.first));
+        }
+        let (run, start) = fits.min_by_key(|(run, _)| run.size())?;
+        Some(self.take_at(want, zone, run.first, start))
+    }
+
+    /// Takes pieces of the large zone for a block that has no address yet.
+    pub(super) fn take_pieces(&mut self, want: Want, pieces: &[Piece]) -> Stitch {
+        let block = self.spare.pop_or_new();
+        let mut last_use = 0;
+        let take = |Piece { run, range }: &Piece| {
+            let (id, number) =
+                self.free[Zone::Large].take_at(run.first, range.start, range.end - range.start, 0);
+            last_use = last_use.max(number);
+            id
+        };
+        let pieces = pieces.iter().map(take).collect();
+        Stitch {
+            block: self.hand_out(block, want, Origin::Stitched, 0, last_use),
+            pieces,
+            view: None,
+        }
+    }
+
+    /// Readies a block whose memory was last used by operation `number` of the line that wants it.
+    #[inline(always)]
+    fn hand_out(
+        &mut self,
+        block: &'static Block,
+        want: Want,
+        origin: Origin,
+        address: u64,
+        number: u64,
+    ) -> &'static Block {
+        block.place(origin, address, want.len, want.class);
+        block.uses.reset(want.line, number);
+        self.free
+            .debt
+            .iter()
+            .for_each(|stamp| block.uses.note(Mode::Write, *stamp));
+        self.count(want.len);
+        block
+    }
+
+    pub(super) fn new_block(&mut self) -> &'static Block {
+        self.spare.pop_or_new()
+    }
+
+    /// Two blocks that share the memory of `parent`, which is freed when both have been.
+    pub(super) fn split(&mut self, parent: &'static Block, at: u64) -> [&'static Block; 2] {
+        parent.halves.store(2, Relaxed);
+        [(0, at), (at, parent.len() - at)].map(|(offset, len)| {
+            let half = self.new_block();
+            half.place(Origin::Half, parent.address() + offset, len, NO_CLASS);
+            half.uses.copy_from(&parent.uses);
+            self.parents.insert(half.key(), parent);
+            half
+        })
+    }
+
+    /// Takes back the block of a dropped buffer.
+    #[inline(always)]
+    pub(super) fn free(&mut self, block: &'static Block) {
+        match self.cache.get_mut(block.class()) {
+            Some(cache) if !block.uses.has_list() => {
+                self.live -= block.len();
+                block.set_len(0);
+                cache.push(block);
+            }
+            _ => self.free_uncached(block),
+        }
+    }
+
+    fn free_uncached(&mut self, mut block: &'static Block) {
+        while block.origin() == Origin::Half {
+            let Some(parent) = self.rejoin(block) else {
+                return;
+            };
+            block = parent;
+        }
+        self.live -= block.len();
+        block.set_len(0);
+        self.release(block);
+    }
+
+    /// Hands a half's uses to its parent, and returns that if it has no half left.
+    #[cold]
+    fn rejoin(&mut self, half: &'static Block) -> Option<&'static Block> {
+        let parent = self.parents.remove(&half.key())?;
+        parent.uses.inherit(&half.uses);
+        self.retire(half);
+        (parent.halves.fetch_sub(1, Relaxed) == 1).then_some(parent)
+    }
+
+    /// Turns a freed block back into free ranges, or keeps it pending.
+    #[inline(always)]
+    fn release(&mut self, block: &'static Block) {
+        let colour = match block.uses.last_on_own_line() {
+            Some(stamp) if !block.uses.has_list() => self.free.colour_for(stamp),
+            _ => self.colour_for_all(block),
+        };
+        match colour {
+            Some(colour) => self.release_as(block, colour),
+            None => self.pending.push(block),
+        }
+    }
+
+    #[cold]
+    fn colour_for_all(&mut self, block: &Block) -> Option<(Colour, u64)> {
+        match *block.uses.all() {
+            [] => Some((COMMON, 0)),
+            [stamp] => self.free.colour_for(stamp),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn release_as(&mut self, block: &'static Block, (colour, number): (Colour, u64)) {
+        match block.origin() {
+            Origin::Range(zone, id) => _ = self.free[zone].release(id, colour, number),
+            Origin::Stitched => self.unstitch(block, colour, number),
+            Origin::Half | Origin::Nothing => {}
+        }
+        self.retire(block);
+    }
+
+    #[cold]
+    fn unstitch(&mut self, block: &Block, colour: Colour, number: u64) {
+        let Some(Stitch { pieces, view, .. }) = self.stitches.remove(&block.address()) else {
+            return;
+        };
+        view.inspect(|view| view.note(&block.uses.all()));
+        for piece in pieces {
+            self.free[Zone::Large].release(piece, colour, number);
+        }
+    }
+
+    #[inline(always)]
+    fn retire(&mut self, block: &'static Block) {
+        if block.uses.has_list() {
+            block.uses.drop_list();
+        }
+        self.spare.push(block);
+    }
+
+    /// Releases up to `count` cached blocks, the largest first, and tells whether there were any.
+    pub(super) fn flush(&mut self, count: usize) -> bool {
+        let mut released = 0;
+        for class in (0..class::COUNT).rev() {
+            while released < count
+                && let Some(block) = self.cache[class].pop()
+            {
+                self.release(block);
+                released += 1;
+            }
+        }
+        released > 0
+    }
+
+    /// Frees for all lines the memory whose work is known to have ended.
+    pub(super) fn sweep(&mut self) {
+        self.free.sweep();
+        for block in std::mem::take(&mut self.pending) {
+            self.release(block);
+        }
+    }
+
+    /// Lets `taker` have all free memory, at the price of waiting for the lines that are busy with it.
+    pub(super) fn borrow_all(&mut self, taker: &'static Line) {
+        self.flush(usize::MAX);
+        self.free.borrow_all(taker);
+        for block in std::mem::take(&mut self.pending) {
+            block
+                .uses
+                .all()
+                .iter()
+                .for_each(|stamp| _ = self.free.owe(*stamp));
+            self.release_as(block, (COMMON, 0));
+        }
+    }
+
+    /// The work that keeps free memory from `taker`, or with `None` from being released.
+    pub(super) fn awaited(&self, taker: Option<&'static Line>) -> Stamps {
+        let mut stamps = Stamps::default();
+        self.free.add_awaited(taker, &mut stamps);
+        for block in &self.pending {
+            block.uses.all().iter().for_each(|stamp| stamps.add(*stamp));
+        }
+        stamps
+    }
+}

@@ -1,0 +1,266 @@
+//! Borrowed parts of buffers.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+
+use bytemuck::Pod;
+use usm_core::Address;
+
+use crate::order::{Mode, Touch};
+use crate::pool::Memory;
+use crate::{Buffer, Error, HostAccessible, Result};
+
+/// Some bytes of a buffer.
+#[derive(Clone, Copy)]
+pub(crate) struct Bytes<'a> {
+    pub(crate) memory: &'a Memory,
+    offset: usize,
+    pub(crate) len: usize,
+}
+
+impl<'a> Bytes<'a> {
+    #[inline]
+    pub(crate) fn address(&self) -> Address {
+        self.memory.address().offset(self.offset)
+    }
+
+    #[inline]
+    pub(crate) fn ptr(&self) -> *mut u8 {
+        self.memory.ptr().wrapping_add(self.offset)
+    }
+
+    #[inline]
+    pub(crate) fn touch(&self, mode: Mode) -> Touch<'a> {
+        (self.memory, mode)
+    }
+}
+
+/// A part of a buffer that is borrowed for reading. It is ordered as the whole buffer is.
+///
+/// Calls that take a span also take `&Buffer`.
+pub struct Span<'a, T, K> {
+    /// Aligned for `T`, and a whole number of them long.
+    pub(crate) bytes: Bytes<'a>,
+    marker: PhantomData<&'a (T, K)>,
+}
+
+/// A part of a buffer that is borrowed for writing. It is ordered as the whole buffer is.
+///
+/// Calls that take one also take `&mut Buffer`, and `&mut SpanMut` to keep it for later.
+pub struct SpanMut<'a, T, K>(Span<'a, T, K>);
+
+pub(crate) fn check_cast<U>(ptr: *const u8, bytes: usize) -> Result<()> {
+    const { assert!(size_of::<U>() != 0, "a buffer cannot hold a type of size 0") };
+    let (name, size, align) = (std::any::type_name::<U>(), size_of::<U>(), align_of::<U>());
+    if !bytes.is_multiple_of(size) {
+        Err(Error::InvalidArgument(format!(
+            "{bytes} bytes are not a whole number of {name}, which has {size}"
+        )))
+    } else if !ptr.addr().is_multiple_of(align) {
+        Err(Error::InvalidArgument(format!(
+            "the address {ptr:?} is not a multiple of {align}, as {name} needs"
+        )))
+    } else {
+        Ok(())
+    }
+}
+
+#[cold]
+fn out_of_bounds(start: Option<usize>, end: Option<usize>, len: usize) -> Error {
+    let [start, end] =
+        [start, end].map(|bound| bound.map_or(usize::MAX as u128 + 1, |bound| bound as u128));
+    Error::InvalidArgument(format!(
+        "the range {start}..{end} does not lie within {len} values"
+    ))
+}
+
+impl<'a, T: Pod, K> Span<'a, T, K> {
+    #[inline]
+    fn new(bytes: Bytes<'a>) -> Self {
+        Self {
+            bytes,
+            marker: PhantomData,
+        }
+    }
+
+    /// The number of values.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.bytes.len / size_of::<T>()
+    }
+
+    /// Whether it has no values.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The address of the first value.
+    #[inline]
+    pub fn as_ptr(&self) -> *const T {
+        self.bytes.ptr().cast()
+    }
+
+    /// A part of it.
+    #[inline]
+    pub fn span(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => Some(start),
+            Bound::Excluded(&start) => start.checked_add(1),
+            Bound::Unbounded => Some(0),
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.checked_add(1),
+            Bound::Excluded(&end) => Some(end),
+            Bound::Unbounded => Some(self.len()),
+        };
+        match (start, end) {
+            (Some(start), Some(end)) if start <= end && end <= self.len() => Ok(Self::new(Bytes {
+                offset: self.bytes.offset + start * size_of::<T>(),
+                len: (end - start) * size_of::<T>(),
+                ..self.bytes
+            })),
+            _ => Err(out_of_bounds(start, end, self.len())),
+        }
+    }
+
+    /// The same bytes as values of another type, if their length and address suit it.
+    pub fn cast<U: Pod>(self) -> Result<Span<'a, U, K>> {
+        check_cast::<U>(self.bytes.ptr(), self.bytes.len).map(|()| Span::new(self.bytes))
+    }
+
+    /// Its values, after waiting for the work that writes the buffer.
+    #[inline]
+    pub fn host(self) -> Result<&'a [T]>
+    where
+        K: HostAccessible,
+    {
+        self.bytes.memory.prepare_for_cpu(Mode::Read)?;
+        // SAFETY: the bytes are in bounds, aligned, initialised and open to the CPU, and any bytes
+        // are a `T`. Earlier writes have ended, and a new one needs an exclusive borrow.
+        Ok(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len()) })
+    }
+}
+
+impl<'a, T: Pod, K> SpanMut<'a, T, K> {
+    #[inline]
+    pub(crate) fn bytes(&self) -> Bytes<'a> {
+        self.0.bytes
+    }
+
+    /// The number of values.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether it has no values.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The address of the first value.
+    pub fn as_ptr(&self) -> *const T {
+        self.0.as_ptr()
+    }
+
+    /// A part of it, for reading.
+    pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_, T, K>> {
+        self.0.span(range)
+    }
+
+    /// A part of it, for writing.
+    pub fn span_mut(&mut self, range: impl RangeBounds<usize>) -> Result<SpanMut<'_, T, K>> {
+        self.0.span(range).map(SpanMut)
+    }
+
+    /// A part of it, for as long as the buffer is borrowed.
+    #[inline]
+    pub fn into_span_mut(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        self.0.span(range).map(SpanMut)
+    }
+
+    /// The same bytes as values of another type, if their length and address suit it.
+    pub fn cast<U: Pod>(self) -> Result<SpanMut<'a, U, K>> {
+        self.0.cast().map(SpanMut)
+    }
+}
+
+impl<'a, T: Pod, K: HostAccessible> SpanMut<'a, T, K> {
+    /// Its values, after waiting for the work that reads or writes the buffer.
+    pub fn host_mut(&mut self) -> Result<&mut [T]> {
+        SpanMut::from(self).into_host_mut()
+    }
+
+    /// The same, for as long as the buffer is borrowed.
+    #[inline]
+    pub fn into_host_mut(self) -> Result<&'a mut [T]> {
+        self.0.bytes.memory.prepare_for_cpu(Mode::Write)?;
+        // SAFETY: as in `Span::host`. Earlier reads have ended too, and the borrow is exclusive.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.0.bytes.ptr().cast(), self.len()) })
+    }
+}
+
+impl<T, K> Clone for Span<'_, T, K> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T, K> Copy for Span<'_, T, K> {}
+
+impl<'a, T: Pod, K> From<&'a Buffer<T, K>> for Span<'a, T, K> {
+    #[inline]
+    fn from(buffer: &'a Buffer<T, K>) -> Self {
+        Self::new(Bytes {
+            memory: &buffer.memory,
+            offset: 0,
+            len: buffer.memory.len(),
+        })
+    }
+}
+
+impl<'a, T: Pod, K> From<&'a mut Buffer<T, K>> for SpanMut<'a, T, K> {
+    #[inline]
+    fn from(buffer: &'a mut Buffer<T, K>) -> Self {
+        Self(Span::from(&*buffer))
+    }
+}
+
+impl<'a, T, K> From<&Span<'a, T, K>> for Span<'a, T, K> {
+    fn from(span: &Span<'a, T, K>) -> Self {
+        *span
+    }
+}
+
+impl<'a, T, K> From<&'a SpanMut<'_, T, K>> for Span<'a, T, K> {
+    fn from(span: &'a SpanMut<'_, T, K>) -> Self {
+        span.0
+    }
+}
+
+impl<'a, T, K> From<&'a mut SpanMut<'_, T, K>> for SpanMut<'a, T, K> {
+    fn from(span: &'a mut SpanMut<'_, T, K>) -> Self {
+        Self(span.0)
+    }
+}
+
+impl<T: Pod, K> fmt::Debug for Span<'_, T, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (memory, name) = (self.bytes.memory, std::any::type_name::<T>());
+        write!(
+            f,
+            "[{name}; {}] at {:?} in {} memory of {}",
+            self.len(),
+            self.as_ptr(),
+            memory.kind(),
+            memory.device().name()
+        )
+    }
+}
+
+impl<T: Pod, K> fmt::Debug for SpanMut<'_, T, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
