@@ -27,6 +27,12 @@ impl<B: Backend> Dispatch for B {
 
 #[enum_dispatch(Dispatch)]
 pub(super) enum AnyBackend {
+    #[cfg(feature = "cuda")]
+    Cuda(usm_cuda::Cuda),
+    #[cfg(feature = "hsa")]
+    Hsa(usm_hsa::Hsa),
+    #[cfg(feature = "opencl")]
+    OpenCl(usm_opencl::OpenCl),
     Registered(Box<dyn Backend>),
     Native(usm_native::Native),
 }
@@ -36,5 +42,13 @@ pub(super) const VENDORS: [&str; 5] = ["cuda", "hip", "level_zero", "hsa", "open
 
 /// The backends that are compiled in, in order of preference.
 pub(super) fn compiled_in() -> Vec<AnyBackend> {
-    vec![usm_native::Native.into()]
+    vec![
+        #[cfg(feature = "cuda")]
+        usm_cuda::Cuda.into(),
+        #[cfg(feature = "hsa")]
+        usm_hsa::Hsa.into(),
+        #[cfg(feature = "opencl")]
+        usm_opencl::OpenCl.into(),
+        usm_native::Native.into(),
+    ]
 }
