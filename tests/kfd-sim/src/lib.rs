@@ -9,7 +9,8 @@
 //! # What it checks
 //!
 //! - A GPU reaches only memory that is allocated and granted to it, and writes only what is
-//!   writable. That goes for rings, signals and kernel arguments too.
+//!   writable. That goes for rings, signals and kernel arguments too. Allocations end at a page
+//!   boundary, and no access may run from one into the next.
 //! - The CPU cannot reach device memory: it gets `SIGSEGV`.
 //! - Work runs late, and only after its doorbell rings. Arguments are read when a kernel's turn
 //!   comes. Large copies advance a slice at a time, in turn with other queues, and a queue that

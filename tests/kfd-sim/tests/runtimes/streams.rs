@@ -161,7 +161,9 @@ fn saxpy(hip: &Hip, vector: u64) -> impl Fn() {
     let source = cr#"extern "C" __global__ void other() {}
         extern "C" __global__ void saxpy(float *y, int n) {
             __shared__ volatile float tile[32];
-            tile[threadIdx.x] = n;
+            volatile float own[64];
+            own[threadIdx.x] = n;
+            tile[threadIdx.x] = own[n];
             y[threadIdx.x] += tile[n];
         }"#;
     let code = hip::compile(source, &setting("KFD_SIM_TARGET", "gfx90a"));
@@ -198,18 +200,20 @@ fn saxpy(hip: &Hip, vector: u64) -> impl Fn() {
 
 #[test]
 fn other_kernels_are_recorded() {
+    const DISPATCH: u16 = 2;
     on(targets(one()), || {
         let hip = Hip::open();
         let vector = hip.device(128);
         let [dispatch] = sim().record(saxpy(&hip, vector)).try_into().unwrap();
         assert_eq!(dispatch.name, "saxpy");
+        // The fences are HIP's choice, and scratch beyond the array's 256 bytes the compiler's.
         let expected = Launch {
             gpu: 0,
-            header: dispatch.launch.header,
+            header: dispatch.launch.header & !0xff | DISPATCH,
             dimensions: 3,
             grid: [40, 12, 2],
             workgroup: [8, 4, 1],
-            private_segment_size: 0,
+            private_segment_size: dispatch.launch.private_segment_size.max(256),
             group_segment_size: 128 + 256,
         };
         assert_eq!(dispatch.launch, expected);

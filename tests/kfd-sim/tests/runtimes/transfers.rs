@@ -66,27 +66,17 @@ fn copies_and_fills_move_exactly_their_bytes() {
 #[test]
 fn the_copy_ring_wraps_around() {
     on([one().with("KFD_SIM_DELAY_US", 0)], || {
-        let (hsa, count) = (Hsa::open(), 16_000);
+        let (hsa, count) = (Hsa::open(), 20_000);
         let (cpu, gpu) = (hsa.cpu, hsa.gpus[0]);
         let [host, device] = [cpu, gpu].map(|at| hsa.granted(at, count));
         write(host, &pattern(count));
-        // Five dependencies make each copy some 300 bytes of packets.
-        let (after, done) = ([hsa.signal(1); 5], hsa.signal(count as i64));
+        // The ring has 1 MiB, and a copy and its signal take at least 60 bytes.
+        let done = hsa.signal(count as i64);
         for byte in 0..count as u64 {
             ok!(
                 hsa.library,
-                hsa_amd_memory_async_copy(
-                    device + byte,
-                    gpu,
-                    host + byte,
-                    cpu,
-                    1,
-                    5,
-                    after.as_ptr(),
-                    done
-                )
+                hsa_amd_memory_async_copy(device + byte, gpu, host + byte, cpu, 1, 0, 0, done)
             );
-            hsa.store(after[0], 0);
         }
         hsa.wait(done);
         write(host, &vec![0; count]);
