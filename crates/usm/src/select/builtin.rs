@@ -29,6 +29,8 @@ impl<B: Backend> Dispatch for B {
 pub(super) enum AnyBackend {
     #[cfg(feature = "cuda")]
     Cuda(usm_cuda::Cuda),
+    #[cfg(feature = "level-zero")]
+    LevelZero(usm_level_zero::LevelZero),
     #[cfg(feature = "hsa")]
     Hsa(usm_hsa::Hsa),
     #[cfg(feature = "opencl")]
@@ -45,6 +47,8 @@ pub(super) fn compiled_in() -> Vec<AnyBackend> {
     vec![
         #[cfg(feature = "cuda")]
         usm_cuda::Cuda.into(),
+        #[cfg(feature = "level-zero")]
+        usm_level_zero::LevelZero.into(),
         #[cfg(feature = "hsa")]
         usm_hsa::Hsa.into(),
         #[cfg(feature = "opencl")]
