@@ -10,6 +10,20 @@ use crate::Outcome;
 /// The driver's own number for a device. It counts unusable devices too.
 pub type Ordinal = c_int;
 
+/// The CPU, where a call takes a device.
+pub const CPU: Ordinal = -1;
+
+/// What a fill repeats.
+#[derive(Clone, Copy, Debug)]
+pub enum Pattern {
+    /// One byte.
+    U8(u8),
+    /// Two bytes.
+    U16(u16),
+    /// Four bytes.
+    U32(u32),
+}
+
 /// A function that a stream runs on one of the driver's threads.
 pub type HostFn = unsafe extern "C" fn(*mut c_void);
 
@@ -46,11 +60,11 @@ pub enum Attribute {
     BlockY,
     /// The most threads along a block's z axis.
     BlockZ,
-    /// The largest extent of a grid's x axis.
+    /// The most blocks along a grid's x axis.
     GridX,
-    /// The largest extent of a grid's y axis.
+    /// The most blocks along a grid's y axis.
     GridY,
-    /// The largest extent of a grid's z axis.
+    /// The most blocks along a grid's z axis.
     GridZ,
     /// Bytes of on-chip shared memory for one block.
     BlockMemory,
@@ -79,8 +93,15 @@ pub unsafe trait Driver: Send + Sync + 'static {
     /// The backend's name.
     const NAME: &'static str;
 
+    /// Whether [`copy`](Self::copy) treats managed memory as pinned. Between two pinned ranges,
+    /// both drivers wait for the stream and copy on the calling thread.
+    const COPIES_MANAGED_AS_PINNED: bool;
+
+    /// Whether [`fill`](Self::fill) of pinned memory waits for the stream.
+    const PINNED_FILL_BLOCKS: bool;
+
     /// `cuGetErrorName`.
-    fn status_name(&self, code: i32) -> String;
+    fn status_name(&self, code: i32) -> Option<String>;
 
     /// `cuDeviceGetCount`.
     fn device_count(&self) -> Outcome<c_int>;
@@ -92,7 +113,7 @@ pub unsafe trait Driver: Send + Sync + 'static {
     fn can_access_peer(&self, device: Ordinal, peer: Ordinal) -> Outcome<bool>;
 
     /// Adds what is not an [`Attribute`] to a description that has all those: the name, vendor,
-    /// total memory, instruction set, versions, UUID, PCI address and grid limits in work-items.
+    /// total memory, instruction set, versions, UUID and PCI address.
     fn identify(&self, device: Ordinal, info: &mut DeviceInfo) -> Outcome;
 
     /// `cuDevicePrimaryCtxRetain`.
@@ -153,21 +174,21 @@ pub unsafe trait Driver: Send + Sync + 'static {
     /// The stream is live, and the ranges are as [`usm_core::Queue::copy`] needs them.
     unsafe fn copy(&self, stream: Handle, src: *mut u8, dst: *mut u8, bytes: usize) -> Outcome;
 
-    /// `cuMemsetD8Async`, `cuMemsetD16Async` or `cuMemsetD32Async`, by the pattern's length.
+    /// `cuMemsetD8Async`, `cuMemsetD16Async` or `cuMemsetD32Async`, `count` times.
     ///
     /// # Safety
     ///
     /// The stream is live, and the rest is as [`usm_core::Queue::fill`] needs it.
-    unsafe fn fill(&self, stream: Handle, dst: *mut u8, pattern: &[u8], bytes: usize) -> Outcome;
+    unsafe fn fill(&self, stream: Handle, dst: *mut u8, pattern: Pattern, count: usize) -> Outcome;
 
-    /// `cuMemPrefetchAsync`, or nothing if the driver lacks it. Device -1 is the CPU.
+    /// `cuMemPrefetchAsync`, or nothing if the driver lacks it.
     ///
     /// # Safety
     ///
-    /// The stream is live, and the range is managed memory.
+    /// The stream is live, the range is managed memory, and `to` is the stream's device or [`CPU`].
     unsafe fn prefetch(&self, stream: Handle, at: *mut u8, bytes: usize, to: Ordinal) -> Outcome;
 
-    /// `cuMemAdvise`, or nothing if the driver lacks it. Device -1 is the CPU.
+    /// `cuMemAdvise`, or nothing if the driver lacks it.
     ///
     /// # Safety
     ///

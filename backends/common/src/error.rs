@@ -5,7 +5,8 @@ use usm_core::Error;
 use crate::Driver;
 
 pub(crate) const OUT_OF_MEMORY: i32 = 2;
-pub(crate) const NOT_READY: i32 = 600;
+/// The status of a query on work that has not ended.
+pub const NOT_READY: i32 = 600;
 pub(crate) const PEER_ACCESS_ALREADY_ENABLED: i32 = 704;
 
 /// What a driver call gave.
@@ -40,7 +41,7 @@ pub(crate) fn tolerate<T>(code: i32, outcome: Outcome<T>) -> Outcome<Option<T>> 
 impl Failure {
     /// The error that users see.
     #[cold]
-    pub fn explain<D: Driver>(self, driver: &D) -> Error {
+    pub(crate) fn explain<D: Driver>(self, driver: &D) -> Error {
         let advice = match self.code {
             OUT_OF_MEMORY => {
                 "the driver itself needs memory: free some, here or in another process"
@@ -51,17 +52,23 @@ impl Failure {
             700 | 702 | 710 | 714..=719 => {
                 "earlier work faulted, and the context is lost: fix that work and restart the process"
             }
+            302 => "the library lacks this function: update it",
             709 => "other code has reset the device: do not reset one that usm uses",
             711 => "the GPU has all the peers it can have: use fewer GPUs in one process",
             900..=908 => "a stream is being captured: end the capture first",
             _ => "check the system log for GPU faults, and run `usm check`",
         };
-        Error::driver(
-            D::NAME,
-            self.call,
-            self.code.into(),
-            driver.status_name(self.code),
-            advice,
-        )
+        self.with_advice(driver, advice)
+    }
+
+    /// The error that users see if the driver did not start.
+    pub fn refusal<D: Driver>(self, driver: &D, advice: &'static str) -> Error {
+        Error::Unavailable(self.with_advice(driver, advice).to_string())
+    }
+
+    fn with_advice<D: Driver>(self, driver: &D, advice: &'static str) -> Error {
+        let status = driver.status_name(self.code);
+        let status = status.as_deref().unwrap_or("an unnamed status");
+        Error::driver(D::NAME, self.call, self.code.into(), status, advice)
     }
 }

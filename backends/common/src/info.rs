@@ -8,10 +8,11 @@ use crate::{Attribute, Driver, Ordinal, Outcome};
 pub(crate) fn describe<D: Driver>(driver: &D, device: Ordinal) -> Outcome<DeviceInfo> {
     use Attribute::*;
 
-    // HIP reports some sizes that are past `i32::MAX` as their low 32 bits.
     let get = |attribute| driver.attribute(device, attribute).map(i32::cast_unsigned);
     let size = |attribute| get(attribute).map(u64::from);
     let (managed, integrated) = (get(ConcurrentManagedAccess)? != 0, get(Integrated)? != 0);
+    let block = [size(BlockX)?, size(BlockY)?, size(BlockZ)?];
+    let grid = [size(GridX)?, size(GridY)?, size(GridZ)?];
     let mut info = DeviceInfo {
         backend: D::NAME,
         compute_capability: Some((get(Major)?, get(Minor)?)),
@@ -34,8 +35,8 @@ pub(crate) fn describe<D: Driver>(driver: &D, device: Ordinal) -> Outcome<Device
             features: vec!["kernel dispatch".into()],
             machine_model: Some("large".into()),
             max_workgroup_size: Some(size(BlockThreads)?),
-            max_workgroup_dims: Some([size(BlockX)?, size(BlockY)?, size(BlockZ)?]),
-            max_grid_dims: Some([size(GridX)?, size(GridY)?, size(GridZ)?]),
+            max_workgroup_dims: Some(block),
+            max_grid_dims: Some(std::array::from_fn(|axis| grid[axis] * block[axis])),
             cache_bytes: vec![0, size(L2Cache)?],
             ..Details::default()
         },

@@ -7,11 +7,12 @@ mod device;
 mod driver;
 mod error;
 mod fence;
+mod host;
 mod info;
 mod memory;
 mod queue;
 mod stall;
 
 pub use device::devices;
-pub use driver::{Attribute, Context, Driver, HostFn, Ordinal, output, text};
-pub use error::{Failure, Outcome, check};
+pub use driver::{Attribute, CPU, Context, Driver, HostFn, Ordinal, Pattern, output, text};
+pub use error::{Failure, NOT_READY, Outcome, check};

@@ -1,16 +1,13 @@
 //! Non-blocking streams as queues.
 
-use std::ffi::c_void;
 use std::sync::Arc;
 
 use usm_core::{Address, Advice, Error, Fence, Gate, Handle, Kind, Location, Queue, Result};
 
 use crate::device::Bound;
 use crate::fence::Event;
-use crate::{Driver, Ordinal};
-
-/// The CPU, where a call takes a device.
-const CPU: Ordinal = -1;
+use crate::host::HostWork;
+use crate::{CPU, Driver, Ordinal, Pattern};
 
 const SET_READ_MOSTLY: u32 = 1;
 const UNSET_READ_MOSTLY: u32 = 2;
@@ -25,44 +22,23 @@ pub(crate) struct Stream<D: Driver> {
 // SAFETY: a stream may be used from any thread.
 unsafe impl<D: Driver> Send for Stream<D> {}
 
-/// A copy for the CPU to make.
-struct HostCopy {
-    src: *const u8,
-    dst: *mut u8,
-    bytes: usize,
-}
-
-impl HostCopy {
-    /// # Safety
-    ///
-    /// `copy` is a leaked `Box<HostCopy>` whose ranges are as [`Queue::copy`] needs them.
-    unsafe extern "C" fn run(copy: *mut c_void) {
-        // SAFETY: the caller vouched for the box and its ranges.
-        unsafe {
-            let Self { src, dst, bytes } = *Box::from_raw(copy.cast());
-            dst.copy_from_nonoverlapping(src, bytes);
-        }
-    }
-}
-
 impl<D: Driver> Stream<D> {
     pub(crate) fn new(bound: Bound<D>) -> Result<Self> {
         let handle = bound.call(D::create_stream)?;
         Ok(Self { bound, handle })
     }
 
-    /// Copies between pinned ranges in a host function. Every copy call of the driver would first
-    /// wait for the stream, and then copy on the calling thread.
+    /// Has a host function do the work, where the driver would block to do it on this thread.
     ///
     /// # Safety
     ///
-    /// As for [`Queue::copy`], and the CPU can reach both ranges.
-    unsafe fn copy_on_host(&self, copy: HostCopy) -> Result<()> {
+    /// As for [`HostWork::run`], from the stream's turn until a later fence.
+    unsafe fn on_host(&self, work: HostWork) -> Result<()> {
         // The box leaks if the call or the context fails: the function may or may not run then.
-        let copy = Box::into_raw(Box::new(copy)).cast();
+        let work = Box::into_raw(Box::new(work)).cast();
         // SAFETY: the stream is ours, and `run` gets the box that it needs.
-        self.bound
-            .call(|driver| unsafe { driver.launch_host(self.handle, HostCopy::run, copy) })
+        let launch = |driver: &D| unsafe { driver.launch_host(self.handle, HostWork::run, work) };
+        self.bound.call(launch)
     }
 
     fn place(&self, location: Location) -> Ordinal {
@@ -88,11 +64,14 @@ unsafe impl<D: Driver> Queue for Stream<D> {
     }
 
     unsafe fn copy(&mut self, src: Address, dst: Address, bytes: usize) -> Result<()> {
-        let on_host = self.bound.gpu.is_pinned(src.kind) && self.bound.gpu.is_pinned(dst.kind);
+        let like_pinned = |kind| {
+            self.bound.gpu.is_pinned(kind) || (D::COPIES_MANAGED_AS_PINNED && kind == Kind::Shared)
+        };
+        let blocks = like_pinned(src.kind) && like_pinned(dst.kind);
         let (src, dst) = (src.ptr, dst.ptr);
-        if on_host {
-            // SAFETY: the caller vouched for the ranges, and both are pinned.
-            return unsafe { self.copy_on_host(HostCopy { src, dst, bytes }) };
+        if blocks {
+            // SAFETY: the caller vouched for the ranges, and the CPU can reach both.
+            return unsafe { self.on_host(HostWork::Copy { src, dst, bytes }) };
         }
         // SAFETY: the stream is ours, and the caller vouched for the ranges.
         self.bound
@@ -100,9 +79,25 @@ unsafe impl<D: Driver> Queue for Stream<D> {
     }
 
     unsafe fn fill(&mut self, dst: Address, pattern: &[u8], bytes: usize) -> Result<()> {
+        let (pattern, count) = match *pattern {
+            [a, b, c, d] => (Pattern::U32(u32::from_ne_bytes([a, b, c, d])), bytes / 4),
+            [a, b] => (Pattern::U16(u16::from_ne_bytes([a, b])), bytes / 2),
+            _ => (Pattern::U8(pattern[0]), bytes),
+        };
+        if D::PINNED_FILL_BLOCKS && self.bound.gpu.is_pinned(dst.kind) {
+            let dst = dst.ptr;
+            // SAFETY: the caller vouched for the range and its alignment, and it is pinned.
+            return unsafe {
+                self.on_host(HostWork::Fill {
+                    dst,
+                    pattern,
+                    count,
+                })
+            };
+        }
         // SAFETY: the stream is ours, and the caller vouched for the rest.
         self.bound
-            .submit(|driver| unsafe { driver.fill(self.handle, dst.ptr, pattern, bytes) })
+            .submit(|driver| unsafe { driver.fill(self.handle, dst.ptr, pattern, count) })
     }
 
     unsafe fn prefetch(&mut self, at: Address, bytes: usize, to: Location) -> Result<()> {

@@ -10,7 +10,9 @@ use cudarc::driver::sys::{
     CUmemAttach_flags, CUresult, CUstream_flags,
 };
 use usm_core::{DeviceInfo, Grain, Handle};
-use usm_cuda_common::{Attribute, Context, Driver, HostFn, Ordinal, Outcome, check, output};
+use usm_cuda_common::{
+    Attribute, Context, Driver, HostFn, Ordinal, Outcome, Pattern, check, output,
+};
 
 use crate::library::Libcuda;
 
@@ -36,16 +38,16 @@ fn pushed<T>(context: Context, calls: impl FnOnce() -> Outcome<T>) -> Outcome<T>
 // SAFETY: these are the calls themselves, and 64-bit CUDA always has unified addressing.
 unsafe impl Driver for Libcuda {
     const NAME: &'static str = crate::NAME;
+    const COPIES_MANAGED_AS_PINNED: bool = false;
+    const PINNED_FILL_BLOCKS: bool = false;
 
-    fn status_name(&self, code: i32) -> String {
+    fn status_name(&self, code: i32) -> Option<String> {
         let mut name = std::ptr::null();
         // SAFETY: the call writes a pointer to a static string, or null.
         unsafe {
-            if self.error_name.is_some_and(|get| get(code, &mut name) == 0) && !name.is_null() {
-                return CStr::from_ptr(name).to_string_lossy().into_owned();
-            }
+            let known = self.error_name?(code, &mut name) == 0 && !name.is_null();
+            known.then(|| CStr::from_ptr(name).to_string_lossy().into_owned())
         }
-        "an unnamed status".into()
     }
 
     fn device_count(&self) -> Outcome<c_int> {
@@ -151,20 +153,14 @@ unsafe impl Driver for Libcuda {
     }
 
     #[inline]
-    unsafe fn fill(&self, stream: Handle, dst: *mut u8, pattern: &[u8], bytes: usize) -> Outcome {
+    unsafe fn fill(&self, stream: Handle, dst: *mut u8, pattern: Pattern, count: usize) -> Outcome {
         let (dst, stream) = (dst as CUdeviceptr, stream.cast());
         // SAFETY: the caller vouched for the stream, the range and its alignment.
         unsafe {
-            match *pattern {
-                [a, b, c, d] => {
-                    let value = u32::from_ne_bytes([a, b, c, d]);
-                    call!(cuMemsetD32Async(dst, value, bytes / 4, stream))
-                }
-                [a, b] => {
-                    let value = u16::from_ne_bytes([a, b]);
-                    call!(cuMemsetD16Async(dst, value, bytes / 2, stream))
-                }
-                _ => call!(cuMemsetD8Async(dst, pattern[0], bytes, stream)),
+            match pattern {
+                Pattern::U8(bits) => call!(cuMemsetD8Async(dst, bits, count, stream)),
+                Pattern::U16(bits) => call!(cuMemsetD16Async(dst, bits, count, stream)),
+                Pattern::U32(bits) => call!(cuMemsetD32Async(dst, bits, count, stream)),
             }
         }
     }

@@ -56,12 +56,6 @@ pub(crate) fn identify(device: Ordinal, version: String, info: &mut DeviceInfo) 
     info.driver_version = format!("CUDA {version}");
     info.uuid = Some(format!("GPU-{uuid}"));
     info.pci_address = has_pci.then(|| text(&pci).to_lowercase());
-
-    let details = &mut info.details;
-    details.version = Some(version);
-    // CUDA counts a grid in blocks.
-    if let (Some(grid), Some(block)) = (&mut details.max_grid_dims, details.max_workgroup_dims) {
-        *grid = std::array::from_fn(|axis| grid[axis] * block[axis]);
-    }
+    info.details.version = Some(version);
     Ok(())
 }

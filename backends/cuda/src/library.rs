@@ -148,20 +148,13 @@ impl Libcuda {
     }
 
     fn refusal(&self, failure: Failure) -> Error {
-        let mut error = failure.explain(self);
-        if let Error::Driver(error) = &mut error {
-            error.advice = match failure.code {
-                34 => {
-                    "the library is a toolkit's stub: take its `stubs` folder off the library path"
-                }
-                100 => "no NVIDIA GPU is visible: check `nvidia-smi` and CUDA_VISIBLE_DEVICES",
-                803 | 804 => {
-                    "the library does not match the kernel driver: reboot, or reinstall it"
-                }
-                _ => "check that `nvidia-smi` works",
-            };
-        }
-        Error::Unavailable(error.to_string())
+        let advice = match failure.code {
+            34 => "the library is a toolkit's stub: take its `stubs` folder off the library path",
+            100 => "no NVIDIA GPU is visible: check `nvidia-smi` and CUDA_VISIBLE_DEVICES",
+            803 | 804 => "the library does not match the kernel driver: reboot, or reinstall it",
+            _ => "check that `nvidia-smi` works",
+        };
+        failure.refusal(self, advice)
     }
 }
 

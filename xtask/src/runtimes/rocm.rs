@@ -9,7 +9,7 @@ use crate::cargo;
 use crate::fetch::{self, DEBIAN_LIB};
 
 /// The device filters that the suite runs on, over ROCm 6.3.3 and over ROCr 5.2.3.
-const DEVICES: &[&str] = &["hsa"];
+const DEVICES: &[&str] = &["hip", "hsa"];
 const OLD_DEVICES: &[&str] = &["hsa"];
 
 /// Each target has one GPU and two, and runs with shared virtual memory and without.
@@ -33,7 +33,15 @@ pub(super) fn runtimes() -> Vec<Runtime> {
         Ok(Machine::new("gfx90a", 2, true).configure(simulated(old_rocr()?, OLD_DEVICES)?))
     });
     let own = Runtime::new("kfd-sim", "the simulated AMD driver's own tests", own_tests);
-    [own].into_iter().chain(current).chain([old]).collect()
+    let hip = Runtime::new("hip", "the HIP backend's own tests", || {
+        let mut setup = Machine::new("gfx90a", 2, true).configure(simulated(rocm()?, &["hip"])?);
+        setup.tests = vec![Tests {
+            package: "usm-hip",
+            target: Some("hip_runtime"),
+        }];
+        Ok(setup)
+    });
+    [own, hip].into_iter().chain(current).chain([old]).collect()
 }
 
 #[derive(Clone, Copy)]

@@ -29,6 +29,8 @@ impl<B: Backend> Dispatch for B {
 pub(super) enum AnyBackend {
     #[cfg(feature = "cuda")]
     Cuda(usm_cuda::Cuda),
+    #[cfg(feature = "hip")]
+    Hip(usm_hip::Hip),
     #[cfg(feature = "level-zero")]
     LevelZero(usm_level_zero::LevelZero),
     #[cfg(feature = "hsa")]
@@ -47,6 +49,8 @@ pub(super) fn compiled_in() -> Vec<AnyBackend> {
     vec![
         #[cfg(feature = "cuda")]
         usm_cuda::Cuda.into(),
+        #[cfg(feature = "hip")]
+        usm_hip::Hip.into(),
         #[cfg(feature = "level-zero")]
         usm_level_zero::LevelZero.into(),
         #[cfg(feature = "hsa")]

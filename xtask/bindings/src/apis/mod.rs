@@ -1,5 +1,6 @@
 //! What to generate: one file per API.
 
+mod hip;
 mod hsa;
 mod level_zero;
 
@@ -8,7 +9,12 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 /// Every generated module.
-pub(crate) const ALL: &[Api] = &[hsa::API, level_zero::API, level_zero::DRIVER_TABLES];
+pub(crate) const ALL: &[Api] = &[
+    hip::API,
+    hsa::API,
+    level_zero::API,
+    level_zero::DRIVER_TABLES,
+];
 
 /// One generated module.
 pub(crate) struct Api {

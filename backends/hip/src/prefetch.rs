@@ -1,0 +1,50 @@
+//! Prefetching without waiting for a stream.
+//!
+//! Despite its name, `hipMemPrefetchAsync` returns only once the stream's earlier work and the move
+//! have ended. So on a busy stream, memory goes to the device at once, by way of an idle stream:
+//! moving never changes the contents, and the work in between gains by it. A move to the host would
+//! slow that work down, and is left to the CPU's first touch.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+use usm_core::Handle;
+use usm_cuda_common::{CPU, Driver, NOT_READY, Ordinal, Outcome};
+
+use crate::library::Runtime;
+
+/// For each device that has needed one, a stream that is only for prefetching.
+#[derive(Default)]
+pub(crate) struct SideStreams(Mutex<BTreeMap<Ordinal, Handle>>);
+
+// SAFETY: a stream may be used from any number of threads.
+unsafe impl Send for SideStreams {}
+// SAFETY: as above.
+unsafe impl Sync for SideStreams {}
+
+/// The stream on which to prefetch for `stream`, if any.
+///
+/// # Safety
+///
+/// The stream is live, its device is current, and `to` is that device or the CPU.
+pub(crate) unsafe fn stream_for(
+    hip: &Runtime,
+    stream: Handle,
+    to: Ordinal,
+) -> Outcome<Option<Handle>> {
+    // SAFETY: the caller vouched for the stream.
+    match unsafe { call!(hip.hipStreamQuery(stream.cast())) } {
+        Err(failure) if failure.code == NOT_READY => {}
+        idle => return idle.map(|()| Some(stream)),
+    }
+    if to == CPU {
+        return Ok(None);
+    }
+    let mut streams = hip.side_streams.0.lock();
+    let side = streams
+        .get(&to)
+        .copied()
+        .map_or_else(|| hip.create_stream(), Ok)?;
+    streams.insert(to, side);
+    Ok(Some(side))
+}

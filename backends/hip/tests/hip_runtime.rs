@@ -1,0 +1,228 @@
+//! The backend on HIP itself, where HIP would by itself break the contract of a backend.
+
+#![cfg(test)]
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use usm_core::{
+    Address, Advice, Allocation, Backend, Device, Found, Grain, Kind, Location, Queue, Request,
+};
+use usm_hip::Hip;
+use usm_hip_sys::{Api, LIBRARIES, hipError_t};
+
+const BYTES: usize = 4 << 20;
+
+/// The devices, for one test at a time: freeing memory waits for stalled streams.
+fn devices() -> MutexGuard<'static, Vec<Box<dyn Device>>> {
+    static DEVICES: LazyLock<Mutex<Vec<Box<dyn Device>>>> = LazyLock::new(|| {
+        let usable = |found| match found {
+            Found::Usable(device) => device,
+            Found::Unusable { reason, .. } => panic!("{reason}"),
+        };
+        Mutex::new(Hip.open().unwrap().into_iter().map(usable).collect())
+    });
+    DEVICES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn api() -> Api {
+    // SAFETY: a library of this name is HIP.
+    LIBRARIES
+        .iter()
+        .find_map(|name| unsafe { Api::open(name) }.ok())
+        .unwrap()
+}
+
+struct Block {
+    _memory: Box<dyn Allocation>,
+    at: Address,
+}
+
+fn allocate(device: &dyn Device, kind: Kind, grain: Option<Grain>) -> Block {
+    let memory = device
+        .allocate(Request {
+            kind,
+            bytes: BYTES,
+            grain,
+        })
+        .unwrap()
+        .unwrap();
+    let at = Address {
+        ptr: memory.address().as_ptr(),
+        kind,
+        owner: device.info().ordinal,
+    };
+    Block {
+        _memory: memory,
+        at,
+    }
+}
+
+/// Runs `work` while the queue is stalled, and fails if that has to be given up for `work` to end.
+fn while_stalled(queue: &mut dyn Queue, what: &str, work: impl FnOnce(&mut dyn Queue)) {
+    let gate = queue.stall().unwrap();
+    let (running, ended) = mpsc::channel::<()>();
+    let watchdog = thread::spawn(move || {
+        let _gate = gate;
+        ended.recv_timeout(Duration::from_secs(10))
+    });
+    work(queue);
+    drop(running);
+    assert_eq!(
+        watchdog.join().unwrap(),
+        Err(RecvTimeoutError::Disconnected),
+        "{what} blocked"
+    );
+    queue.record().unwrap().wait().unwrap();
+}
+
+/// Fills `src`, and copies it by way of `dst` to `seen`, all behind a stall.
+fn relay(queue: &mut dyn Queue, [src, dst, seen]: [&Block; 3], pattern: &[u8], bytes: usize) {
+    let what = format!("{bytes} bytes from {:?} to {:?}", src.at, dst.at);
+    // SAFETY: the blocks are long enough, and outlive the wait that ends the stall.
+    while_stalled(queue, &what, |queue| unsafe {
+        queue.fill(src.at, pattern, bytes).unwrap();
+        queue.copy(src.at, dst.at, bytes).unwrap();
+        queue.copy(dst.at, seen.at, bytes).unwrap();
+        assert_eq!(queue.record().unwrap().is_done(), Ok(false), "{what}");
+    });
+    // SAFETY: it is host memory, and the queue is idle.
+    let seen = unsafe { std::slice::from_raw_parts(seen.at.ptr, bytes) };
+    assert!(seen == pattern.repeat(bytes / pattern.len()), "{what}");
+}
+
+#[test]
+fn no_copy_or_fill_waits_for_its_queue() {
+    let devices = devices();
+    // With two GPUs, the second works on the first's memory too.
+    let (first, last) = (&*devices[0], &*devices[devices.len() - 1]);
+    let mut blocks = Vec::from(Kind::ALL.map(|kind| allocate(last, kind, None)));
+    blocks.push(allocate(last, Kind::Device, Some(Grain::Fine)));
+    blocks.push(allocate(first, Kind::Host, Some(Grain::Coarse)));
+    if last.info().peers.contains(&0) {
+        last.enable_peer(0).unwrap();
+        last.enable_peer(0).unwrap();
+        blocks.push(allocate(first, Kind::Device, None));
+    }
+    let (mut queue, seen) = (last.queue().unwrap(), allocate(last, Kind::Host, None));
+    let mut round = 0;
+    for src in &blocks {
+        let like =
+            |block: &Block| allocate(&*devices[block.at.owner as usize], block.at.kind, None);
+        for dst in blocks.iter().map(like) {
+            for bytes in [256, BYTES] {
+                round += 1;
+                let pattern = &[round, 1, 2, 0xff][..1 << (round % 3)];
+                relay(&mut *queue, [src, &dst, &seen], pattern, bytes);
+            }
+        }
+    }
+}
+
+#[test]
+fn hints_do_not_wait_for_their_queue() {
+    let devices = devices();
+    let device = &*devices[0];
+    let (mut queue, shared) = (
+        device.queue().unwrap(),
+        allocate(device, Kind::Shared, None),
+    );
+    let at = shared.at.offset(3);
+    // SAFETY: the range is inside shared memory that outlives the wait that ends the stall.
+    let hint = |queue: &mut dyn Queue| unsafe {
+        for place in [Location::Device, Location::Host] {
+            queue.prefetch(at, 5000, place).unwrap();
+            queue.advise(at, 5000, Advice::Prefer(place)).unwrap();
+        }
+        queue.advise(at, 5000, Advice::ReadMostly).unwrap();
+        queue.advise(at, 5000, Advice::Reset).unwrap();
+    };
+    hint(&mut *queue);
+    while_stalled(&mut *queue, "a hint", hint);
+}
+
+#[test]
+fn a_stall_holds_no_other_queue_and_no_allocation() {
+    let devices = devices();
+    let device = &*devices[0];
+    let (mut blocks, mut other) = (Vec::new(), None);
+    while_stalled(&mut *device.queue().unwrap(), "another queue", |_| {
+        let other = other.insert(device.queue().unwrap());
+        blocks.extend(
+            [Kind::Shared, Kind::Device, Kind::Host].map(|kind| allocate(device, kind, None)),
+        );
+        relay(
+            &mut **other,
+            [&blocks[0], &blocks[1], &blocks[2]],
+            &[9],
+            BYTES,
+        );
+    });
+}
+
+#[test]
+fn a_fence_answers_while_another_thread_waits_for_it() {
+    let devices = devices();
+    let (mut queue, mut other) = (
+        devices[0].queue().unwrap(),
+        devices[devices.len() - 1].queue().unwrap(),
+    );
+    let mut waiter = None;
+    while_stalled(&mut *queue, "a fence", |queue| {
+        let fence = queue.record().unwrap();
+        let waited = fence.clone();
+        waiter = Some(thread::spawn(move || waited.wait()));
+        thread::sleep(Duration::from_millis(50));
+        assert_eq!(fence.is_done(), Ok(false));
+        other.wait(&fence).unwrap();
+        assert_eq!(other.record().unwrap().is_done(), Ok(false));
+    });
+    waiter.unwrap().join().unwrap().unwrap();
+    other.record().unwrap().wait().unwrap();
+}
+
+#[test]
+fn the_threads_device_and_last_error_stay_as_they_were() {
+    let (devices, api) = (devices(), api());
+    let (own, mut current) = (devices.len() as i32 - 1, -1);
+    // SAFETY: the calls check their arguments, and write at most one integer.
+    unsafe {
+        assert_eq!(api.hipSetDevice.unwrap()(own), hipError_t::hipSuccess);
+        let bytes = devices[0].info().max_allocation_bytes as usize * 2;
+        let request = Request {
+            kind: Kind::Device,
+            bytes,
+            grain: None,
+        };
+        assert!(devices[0].allocate(request).unwrap().is_none());
+        assert_eq!(api.hipGetLastError.unwrap()(), hipError_t::hipSuccess);
+        assert_eq!(
+            api.hipGetDevice.unwrap()(&mut current),
+            hipError_t::hipSuccess
+        );
+    }
+    assert_eq!(current, own);
+}
+
+#[test]
+fn devices_are_described() {
+    for (ordinal, device) in (0..).zip(&*devices()) {
+        let info = device.info();
+        let (major, minor) = info.compute_capability.unwrap();
+        assert!(
+            info.isa
+                .as_ref()
+                .unwrap()
+                .starts_with(&format!("gfx{major}{minor}"))
+        );
+        assert_eq!(
+            (info.ordinal, device.handle().addr()),
+            (ordinal, ordinal as usize)
+        );
+        assert!(!info.name.is_empty() && !info.peers.contains(&ordinal));
+        assert!((1..=info.memory_bytes).contains(&device.free_memory().unwrap().unwrap()));
+        assert!(!device.context().unwrap().is_null());
+    }
+}

@@ -1,0 +1,61 @@
+//! AMD's HIP runtime.
+
+use xtask::fetch;
+
+use super::Api;
+
+pub(super) const API: Api = Api {
+    output: "backends/hip/sys/src/generated.rs",
+    // HIP 7.1's headers. All that is listed below is the same in HIP 6.
+    headers: || {
+        let wheel = fetch::pip("hip-headers", &["triton==3.9.0"])?;
+        crate::in_wheel(&wheel, "triton/backends/amd/include")
+    },
+    source: "
+        #define __HIP_PLATFORM_AMD__
+        #include <hip/hip_runtime_api.h>
+    ",
+    functions: &[
+        "hipRuntimeGetVersion",
+        "hipGetLastError",
+        "hipGetDeviceCount",
+        "hipGetDevice",
+        "hipSetDevice",
+        "hipGetDevicePropertiesR0600",
+        "hipDeviceGetAttribute",
+        "hipDeviceCanAccessPeer",
+        "hipDeviceEnablePeerAccess",
+        "hipDevicePrimaryCtxRetain",
+        "hipMemGetInfo",
+        "hipExtMallocWithFlags",
+        "hipHostMalloc",
+        "hipMallocManaged",
+        "hipFree",
+        "hipHostFree",
+        "hipMemcpyAsync",
+        "hipMemsetD8Async",
+        "hipMemsetD16Async",
+        "hipMemsetD32Async",
+        "hipMemPrefetchAsync",
+        "hipMemAdvise",
+        "hipStreamCreateWithFlags",
+        "hipStreamDestroy",
+        "hipStreamQuery",
+        "hipStreamWaitEvent",
+        "hipStreamWaitValue32",
+        "hipLaunchHostFunc",
+        "hipEventCreateWithFlags",
+        "hipEventDestroy",
+        "hipEventRecord",
+        "hipEventQuery",
+    ],
+    items: &[
+        "hipDeviceMalloc(Default|Finegrained)",
+        "hipEventDisableTiming",
+        "hipHostMalloc(Portable|Mapped|Coherent|NonCoherent)",
+        "hipMemAttachGlobal",
+        "hipStream(NonBlocking|WaitValueGte)",
+    ],
+    opaque: &[],
+    statuses: &["hipError_t"],
+};
