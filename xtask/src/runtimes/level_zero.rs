@@ -65,7 +65,8 @@ fn intel() -> Result<Setup> {
     let root = fetch::debian("intel-gpu", &["intel-opencl-icd=22.43.*"])?;
     let libraries = root.join(DEBIAN_LIB);
     let driver = libraries.join("libze_intel_gpu.so.1");
-    let setup = Setup::on(["level_zero"]).libraries(libraries);
+    let mut setup = Setup::on(["level_zero"]).libraries(libraries);
+    setup.leave_out = &[("stencil_in", "no bytes move")];
     // Commands are written to a trace, which is thrown away. There is one device, because in this
     // mode the driver crashes when it is asked whether two are peers.
     Ok(under_loader(setup, driver, &[0])?

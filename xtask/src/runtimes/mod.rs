@@ -79,6 +79,12 @@ pub(crate) const SUITE: Tests = Tests {
     target: None,
 };
 
+/// A library that must give the same result on every runtime.
+const STENCIL: Tests = Tests {
+    package: "usm-stencil",
+    target: None,
+};
+
 /// Judges all that a test program printed, for faults that leave its exit code 0.
 pub(crate) type Check = fn(&str) -> Result<()>;
 
@@ -103,7 +109,7 @@ impl Setup {
             env: Vec::new(),
             libraries: Vec::new(),
             devices: devices.into_iter().map(Into::into).collect(),
-            tests: vec![SUITE],
+            tests: vec![SUITE, STENCIL],
             leave_out: &[],
             check: None,
         }
