@@ -70,6 +70,7 @@ fn intel() -> Result<Setup> {
     // Commands are written to a trace, which is thrown away. There is one device, because in this
     // mode the driver crashes when it is asked whether two are peers.
     Ok(under_loader(setup, driver, &[0])?
+        .env("USM_TEST_NO_BYTES", "this driver moves no bytes")
         .env("NEOReadDebugKeys", "1")
         .env("SetCommandStreamReceiver", "1")
         .env("AUBDumpCaptureFileName", "/dev/null")

@@ -1,0 +1,135 @@
+//! The tests that every device of every `usm` backend passes. `usm check` runs them, and so can the
+//! author of a backend:
+//!
+//! ```
+//! use usm_conformance::{Outcome, Runner};
+//!
+//! let runner = Runner::new(&usm::Device::select("native")?);
+//! for test in usm_conformance::tests().filter(|test| test.name().starts_with("transfers::")) {
+//!     match runner.run(test) {
+//!         Outcome::Passed => {}
+//!         Outcome::Skipped(reason) => println!("skipped {}: {reason}", test.name()),
+//!         Outcome::Failed(message) => panic!("{}: {message}", test.name()),
+//!     }
+//! }
+//! # Ok::<(), usm::Error>(())
+//! ```
+//!
+//! They are safe to run on a GPU that is in use: they hold under 256 MiB of shared memory, and run
+//! out only of limits that they set themselves. No verdict depends on speed. Ordering is tested
+//! behind a [stalled](usm::Queue::stall) queue, and every stall ends by itself.
+
+#[macro_use]
+mod check;
+mod rig;
+mod suite;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use parking_lot::Mutex;
+use usm::Device;
+
+use crate::check::{Checked, Stop};
+use crate::rig::Rig;
+
+/// Every test, in the order to run them.
+pub fn tests() -> impl Iterator<Item = &'static Test> + Clone {
+    suite::ALL.iter().copied().flatten()
+}
+
+/// One test of the suite.
+#[derive(Debug)]
+pub struct Test {
+    path: &'static str,
+    needs: &'static [Need],
+    body: fn(&Rig) -> Checked,
+}
+
+impl Test {
+    /// Its group and what it shows, such as `ordering::a_read_waits_for_another_queues_write`.
+    pub fn name(&self) -> &'static str {
+        self.path.trim_start_matches("usm_conformance::suite::")
+    }
+
+    /// What it is skipped without.
+    pub fn needs(&self) -> &'static [Need] {
+        self.needs
+    }
+}
+
+/// Something that not every device has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Need {
+    /// Queues really run their work. Only a driver with no hardware behind it lacks this. It is
+    /// never probed, since a broken driver would look the same: see [`Runner::without`].
+    Bytes,
+    /// The device has virtual memory.
+    Pages,
+    /// Its platform has another device.
+    Sibling,
+    /// It can reach another device's memory.
+    Peer,
+}
+
+/// How a test ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Every check held.
+    Passed,
+    /// A check did not hold, a call failed or something panicked. The text says what and where.
+    Failed(String),
+    /// The device lacks something, which the text names.
+    Skipped(String),
+}
+
+/// Runs tests on one device.
+#[derive(Clone, Debug)]
+pub struct Runner {
+    device: Device,
+    lacks: Vec<(Need, String)>,
+}
+
+impl Runner {
+    /// A runner that skips only the tests for which the device is known to lack something.
+    pub fn new(device: &Device) -> Self {
+        Self {
+            device: device.clone(),
+            lacks: Vec::new(),
+        }
+    }
+
+    /// Also skips the tests that have this need, for this reason.
+    #[must_use]
+    pub fn without(mut self, need: Need, reason: impl Into<String>) -> Self {
+        self.lacks.push((need, reason.into()));
+        self
+    }
+
+    /// Runs a test, and [trims](Device::trim) every device that it used.
+    ///
+    /// A process runs one test at a time, because a driver's free may wait for another test's stall.
+    pub fn run(&self, test: &Test) -> Outcome {
+        static RUNNING: Mutex<()> = Mutex::new(());
+        if let Some((_, reason)) = self.lacks.iter().find(|(it, _)| test.needs.contains(it)) {
+            return Outcome::Skipped(reason.clone());
+        }
+        let _one_at_a_time = RUNNING.lock();
+        let rig = Rig::new(&self.device);
+        let ran = caught(|| {
+            test.needs.iter().try_for_each(|need| rig.require(*need))?;
+            (test.body)(&rig)
+        });
+        match (ran, caught(|| rig.finish())) {
+            (Err(Stop::Failed(message)), _) | (_, Err(Stop::Failed(message))) => {
+                Outcome::Failed(message)
+            }
+            (Err(Stop::Skipped(reason)), _) => Outcome::Skipped(reason),
+            (Ok(()), _) => Outcome::Passed,
+        }
+    }
+}
+
+fn caught(body: impl FnOnce() -> Checked) -> Checked {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Stop::from_panic(panic)))
+}
