@@ -186,8 +186,8 @@ impl Usm {
         };
         // SAFETY: the caller's promise.
         match unsafe { migrate(queue, at, bytes, flags, 0, null(), null_mut()) } {
-            // Intel's CPU runtime, which has nothing to move, refuses an empty set of flags.
-            ext::CL_INVALID_VALUE if flags == 0 => Ok(()),
+            // Intel's CPU runtime, which has nothing to move, declines most valid ranges this way.
+            ext::CL_INVALID_VALUE => Ok(()),
             code => check("clEnqueueMigrateMemINTEL", code),
         }
     }
