@@ -104,11 +104,14 @@ pub(crate) struct Events {
     free: Mutex<Vec<Slot>>,
     /// Dropped, and perhaps not yet signalled.
     retired: Mutex<Vec<Signal>>,
+    /// Held while retired events are out of their list, so that a trim misses none.
+    sweeping: Mutex<()>,
 }
 
 impl Events {
     /// Frees the retired events that are done, and tells how many are left.
     fn sweep(&self) -> usize {
+        let _sweeping = self.sweeping.lock();
         let mut left = Vec::new();
         // Freeing an event can retire the one that it awaited, which the next round frees.
         loop {

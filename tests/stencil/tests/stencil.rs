@@ -34,7 +34,8 @@ fn matches_reference<K: UsmKind>() -> Result<()> {
         let wrong = (0..cells.len()).find(|&i| cells[i] != expected[i]);
         assert_eq!(wrong, None, "the first wrong cell of {width} by {height}");
     }
-    Ok(())
+    // Some runtimes check for leaks at exit.
+    device.trim()
 }
 
 #[test]

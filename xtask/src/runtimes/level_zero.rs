@@ -27,7 +27,6 @@ fn under_loader(mut setup: Setup, driver: PathBuf, devices: &[u32]) -> Result<Se
     // First, because it needs the newer C++ library beside it.
     setup.libraries.insert(0, loader.join("lib"));
     setup.devices = devices.iter().map(|n| format!("level_zero:{n}")).collect();
-    setup.check = Some(no_leak);
     Ok(setup
         .env("ZE_ENABLE_ALT_DRIVERS", driver)
         .env("ZE_ENABLE_VALIDATION_LAYER", "1")
@@ -35,15 +34,20 @@ fn under_loader(mut setup: Setup, driver: PathBuf, devices: &[u32]) -> Result<Se
         .env("ZEL_ENABLE_BASIC_LEAK_CHECKER", "1"))
 }
 
-/// The leak checker prints its table at exit, and leaves the exit code alone.
-fn no_leak(output: &str) -> Result<()> {
-    let leaks: Vec<_> = output
-        .lines()
-        .filter(|line| line.contains("LEAK = "))
-        .collect();
+/// The leak checker prints its table at exit, and leaves the exit code alone. Tests end by trimming
+/// their devices, which leaves only the one context that `usm` keeps for each driver.
+fn no_leak<const DRIVERS: i64>(output: &str) -> Result<()> {
+    let is_leak = |line: &&str| {
+        line.split_once("LEAK = ").is_some_and(|(row, count)| {
+            let is_kept =
+                |count| row.contains("zeContextDestroy") && (1..=DRIVERS).contains(&count);
+            !count.trim().parse().is_ok_and(is_kept)
+        })
+    };
+    let leaks: Vec<_> = output.lines().filter(is_leak).collect();
     ensure!(
         leaks.is_empty(),
-        "Level Zero objects leaked:\n{}",
+        "Level Zero objects leaked; does each test end with `Device::trim`?\n{}",
         leaks.join("\n")
     );
     Ok(())
@@ -52,6 +56,7 @@ fn no_leak(output: &str) -> Result<()> {
 fn ours() -> Result<Setup> {
     // Device 0 has a recent driver and a peer. Device 2 has a driver with no in-order lists.
     let mut setup = under_loader(opencl::pocl7()?, cargo::product(DRIVER)?, &[0, 2])?;
+    setup.check = Some(no_leak::<2>);
     setup
         .tests
         .extend(["strict", "backend"].map(|target| Tests {
@@ -66,6 +71,7 @@ fn intel() -> Result<Setup> {
     let libraries = root.join(DEBIAN_LIB);
     let driver = libraries.join("libze_intel_gpu.so.1");
     let mut setup = Setup::on(["level_zero"]).libraries(libraries);
+    setup.check = Some(no_leak::<1>);
     setup.leave_out = &[("stencil_in", "no bytes move")];
     // Commands are written to a trace, which is thrown away. There is one device, because in this
     // mode the driver crashes when it is asked whether two are peers.
@@ -84,8 +90,15 @@ mod tests {
     #[test]
     fn an_unbalanced_row_fails_the_run() {
         let row = "zeEventCreate = 64    \\--->    zeEventDestroy = ";
-        no_leak(&format!("{row}64\n")).unwrap();
-        let error = no_leak(&format!("{row}63 ---> LEAK = 1\n")).unwrap_err();
+        no_leak::<1>(&format!("{row}64\n")).unwrap();
+        let error = no_leak::<1>(&format!("{row}63 ---> LEAK = 1\n")).unwrap_err();
         assert!(error.to_string().contains("zeEventCreate"));
+    }
+
+    #[test]
+    fn only_one_context_for_each_driver_may_remain() {
+        let row = "zeContextCreate = 2    \\--->    zeContextDestroy = 0 ---> LEAK = 2";
+        no_leak::<2>(row).unwrap();
+        no_leak::<1>(row).unwrap_err();
     }
 }
