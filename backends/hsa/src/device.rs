@@ -9,10 +9,10 @@ use usm_core::{
 };
 
 use crate::agent::Agent;
+use crate::engines::Engines;
 use crate::memory::{self, Grants};
 use crate::queue::HsaQueue;
 use crate::runtime::{Runtime, is_status};
-use crate::signal::Window;
 use crate::{NAME, info};
 
 /// What a device shares with its queues and allocations.
@@ -24,7 +24,7 @@ pub(crate) struct Gpu {
     pub(crate) cpu: Arc<Agent>,
     /// Who may reach each usable GPU's memory, by ordinal.
     pub(crate) grants: Arc<[Grants]>,
-    pub(crate) copies: Window,
+    pub(crate) engines: Engines,
 }
 
 impl Gpu {
@@ -102,7 +102,7 @@ pub(crate) fn find(runtime: &'static Runtime) -> Result<Vec<Found>> {
             agent: agent.clone(),
             cpu,
             grants: grants.clone(),
-            copies: Window::default(),
+            engines: Engines::default(),
         }))))
     });
     Ok(found.collect())

@@ -7,6 +7,7 @@ use std::time::Duration;
 use usm_core::{Address, Fence, Location, Result};
 
 use crate::device::Gpu;
+use crate::engines::{self, Source};
 use crate::ring::{Ring, Slot};
 use crate::runtime::call;
 use crate::signal::Signal;
@@ -18,7 +19,7 @@ const COPIES_AHEAD: usize = 8;
 
 pub(crate) enum Op {
     Copy {
-        src: Address,
+        src: Source,
         dst: Address,
         bytes: usize,
     },
@@ -131,12 +132,12 @@ impl Flights {
             }
             (&Op::Copy { src, dst, bytes }, _) => {
                 let done = Signal::new(runtime)?;
-                if let Err(oldest) = gpu.copies.enter(&done) {
-                    done.end()?;
-                    return blocked_by(&oldest);
-                }
+                let place = match gpu.engines.enter(&done) {
+                    Ok(place) => place,
+                    Err(busy) => return done.end().and(blocked_by(&busy)),
+                };
                 // SAFETY: the caller vouched for the memory, and the flight keeps `after`.
-                unsafe { copy(gpu, src, dst, bytes, after.as_deref(), &done) }
+                unsafe { engines::copy(gpu, place, src, dst, bytes, after.as_deref(), &done) }
                     .inspect_err(|_| _ = done.end())?;
                 Some((done, after))
             }
@@ -177,42 +178,5 @@ impl Flights {
             is_copy: matches!(op, Op::Copy { .. }),
         }));
         Ok(None)
-    }
-}
-
-/// Gives a copy to one of `gpu`'s engines.
-///
-/// # Safety
-///
-/// The memory is as [`usm_core::Queue::copy`] asks. `after` is kept until `done` has ended.
-unsafe fn copy(
-    gpu: &Gpu,
-    src: Address,
-    dst: Address,
-    bytes: usize,
-    after: Option<&Signal>,
-    done: &Signal,
-) -> Result<()> {
-    // The two agents only choose the engine. Naming a peer would choose one of the peer's, which
-    // may not reach our memory, and naming two CPUs would spawn a thread.
-    let to = gpu.home(dst.kind).raw;
-    let from = if to.handle == gpu.agent.raw.handle {
-        gpu.home(src.kind).raw
-    } else {
-        gpu.agent.raw
-    };
-    let runtime = gpu.runtime;
-    // SAFETY: the caller vouched for the memory and the signals.
-    unsafe {
-        call!(runtime.hsa_amd_memory_async_copy(
-            dst.ptr.cast(),
-            to,
-            src.ptr.cast(),
-            from,
-            bytes,
-            after.is_some().into(),
-            after.map_or(std::ptr::null(), |after| &raw const after.raw),
-            done.raw,
-        ))
     }
 }

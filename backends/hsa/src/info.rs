@@ -8,6 +8,7 @@ use hsa_sys::{
 use usm_core::{Details, DeviceInfo, DeviceType, Grain, Result, SharedMemory};
 
 use crate::agent::Agent;
+use crate::engines::Pattern;
 use crate::runtime::{Runtime, function, static_text};
 
 /// Everything but the ordinal and the peers.
@@ -52,6 +53,7 @@ pub(crate) fn describe(agent: &Agent) -> DeviceInfo {
         pci_address: pci_address(agent).ok().filter(|_| is_gpu),
         mechanism: mechanism.into(),
         shared_memory,
+        max_fill_pattern: size_of::<Pattern>(),
         pools: agent.pools.iter().map(|pool| pool.info.clone()).collect(),
         details,
         ..DeviceInfo::default()

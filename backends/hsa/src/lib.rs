@@ -11,6 +11,7 @@
 
 mod agent;
 mod device;
+mod engines;
 mod flight;
 mod info;
 mod memory;

@@ -104,7 +104,7 @@ impl Grants {
 }
 
 /// An allocation from a pool.
-struct Pooled {
+pub(crate) struct Pooled {
     gpu: Arc<Gpu>,
     address: NonNull<u8>,
     request: Request,
@@ -116,7 +116,7 @@ unsafe impl Send for Pooled {}
 unsafe impl Sync for Pooled {}
 
 impl Pooled {
-    fn new(gpu: &Arc<Gpu>, request: Request, grain: Grain) -> Result<Self> {
+    pub(crate) fn new(gpu: &Arc<Gpu>, request: Request, grain: Grain) -> Result<Self> {
         let (runtime, home) = (gpu.runtime, gpu.home(request.kind));
         // Fine-grained memory keeps every promise that coarse-grained memory makes.
         let Some(pool) = home.pool(grain).or(home.pool(Grain::Fine)) else {

@@ -7,6 +7,7 @@ use usm_core::{Address, Advice, Error, Fence, Gate, Handle, Location, Queue, Res
 
 use crate::NAME;
 use crate::device::Gpu;
+use crate::engines::{SEED_BYTES, Source};
 use crate::flight::Op;
 use crate::memory::set_attributes;
 use crate::signal::Signal;
@@ -70,13 +71,30 @@ unsafe impl Queue for HsaQueue {
     }
 
     unsafe fn copy(&mut self, src: Address, dst: Address, bytes: usize) -> Result<()> {
+        let src = Source::Memory(src);
         // SAFETY: the caller vouched for the memory.
         unsafe { self.enqueue(Op::Copy { src, dst, bytes }) }
     }
 
-    unsafe fn fill(&mut self, _dst: Address, _pattern: &[u8], _bytes: usize) -> Result<()> {
-        // `max_fill_pattern` is 0: the runtime's fill blocks, and refuses SVM and odd addresses.
-        Err(Error::Unsupported(format!("{NAME} fills only by copying")))
+    /// The runtime's own fill blocks, and refuses SVM and odd addresses. This one copies a seed to
+    /// the start of the range, and then doubles it.
+    unsafe fn fill(&mut self, dst: Address, pattern: &[u8], bytes: usize) -> Result<()> {
+        let mut src = Source::pattern(&self.stream.gpu, pattern)?;
+        let (mut filled, mut step) = (0, SEED_BYTES);
+        while filled < bytes {
+            let (at, bytes) = (dst.offset(filled), step.min(bytes - filled));
+            // SAFETY: the caller vouched for the range, and a source in it ends at `at` or before.
+            unsafe {
+                self.enqueue(Op::Copy {
+                    src,
+                    dst: at,
+                    bytes,
+                })
+            }?;
+            filled += bytes;
+            (src, step) = (Source::Memory(dst), filled);
+        }
+        Ok(())
     }
 
     unsafe fn prefetch(&mut self, at: Address, bytes: usize, to: Location) -> Result<()> {

@@ -86,26 +86,3 @@ impl Drop for Signal {
         }
     }
 }
-
-/// The unfinished copies that one GPU's engines have been given, by all its queues.
-#[derive(Default)]
-pub(crate) struct Window(Mutex<Vec<Arc<Signal>>>);
-
-impl Window {
-    /// The runtime's smallest ring has 64 packets, a copy takes two, and the caller spins when the
-    /// ring is full.
-    const SIZE: usize = 24;
-
-    /// Counts the copy that will end `signal`. With no room, returns the oldest copy's signal.
-    pub(crate) fn enter(&self, signal: &Arc<Signal>) -> Result<(), Arc<Signal>> {
-        let mut copies = self.0.lock();
-        if copies.len() == Self::SIZE {
-            copies.retain(|copy| copy.has_ended() == Ok(false));
-        }
-        if copies.len() == Self::SIZE {
-            return Err(copies[0].clone());
-        }
-        copies.push(signal.clone());
-        Ok(())
-    }
-}
