@@ -81,7 +81,7 @@ impl Runtime {
         let advice = match (call, status) {
             ("hsa_init", _) => "check that amdgpu is loaded and that this user may open /dev/kfd",
             ("hsa_queue_create", Status::HSA_STATUS_ERROR_OUT_OF_RESOURCES) => {
-                "hardware queues are few: use `external` on fewer queues, or drop some"
+                "hardware queues are few: use `external` on fewer queues, or drop some and trim"
             }
             (_, Status::HSA_STATUS_ERROR_OUT_OF_RESOURCES) => {
                 "free some memory, and check the limit on locked memory"

@@ -209,9 +209,11 @@ impl Stream {
     /// A fence after every operation so far.
     pub(crate) fn fence(self: &Arc<Self>) -> HsaFence {
         let state = self.state.lock();
+        // A failure counts as one more operation, which never starts.
+        let unstarted = state.backlog.len() + usize::from(state.failure.is_some());
         HsaFence {
             stream: self.clone(),
-            number: state.flights.started + state.backlog.len() as u64,
+            number: state.flights.started + unstarted as u64,
         }
     }
 

@@ -32,7 +32,6 @@ pub(super) fn runtimes() -> Vec<Runtime> {
     let old = Runtime::new("rocr5", "ROCr 5.2.3: two simulated gfx90a", || {
         Ok(Machine::new("gfx90a", 2, true).configure(simulated(old_rocr()?, OLD_DEVICES)?))
     });
-    let own = Runtime::new("kfd-sim", "the simulated AMD driver's own tests", own_tests);
     let hip = Runtime::new("hip", "the HIP backend's own tests", || {
         let mut setup = Machine::new("gfx90a", 2, true).configure(simulated(rocm()?, &["hip"])?);
         setup.tests = vec![Tests {
@@ -41,7 +40,17 @@ pub(super) fn runtimes() -> Vec<Runtime> {
         }];
         Ok(setup)
     });
-    [own, hip].into_iter().chain(current).chain([old]).collect()
+    let own = Runtime::new("kfd-sim", "the simulated AMD driver's own tests", || {
+        direct("usm-kfd-sim", "runtimes")
+    });
+    let hsa = Runtime::new("hsa", "the HSA backend's own tests", || {
+        direct("usm-hsa-tests", "backend")
+    });
+    [own, hip, hsa]
+        .into_iter()
+        .chain(current)
+        .chain([old])
+        .collect()
 }
 
 #[derive(Clone, Copy)]
@@ -86,11 +95,11 @@ fn simulated(libraries: PathBuf, devices: &[&str]) -> Result<Setup> {
 }
 
 /// These tests call the runtimes directly, and start a process for each machine that they need.
-fn own_tests() -> Result<Setup> {
+fn direct(package: &'static str, target: &'static str) -> Result<Setup> {
     let mut setup = simulated(rocm()?, &["gpu"])?.env("OLD_ROCR_LIBRARIES", old_rocr()?);
     setup.tests = vec![Tests {
-        package: "usm-kfd-sim",
-        target: Some("runtimes"),
+        package,
+        target: Some(target),
     }];
     Ok(setup)
 }
