@@ -123,3 +123,18 @@ fn a_plots_title_stays_text() -> Result<()> {
     assert!(svg.contains("live, peak 4.8 MiB"));
     Ok(())
 }
+
+#[test]
+fn check_exits_with_1_if_a_test_fails() -> Result<()> {
+    let mut check = usm(&["check", "--device", "native", "--json"]);
+    let output = check.env("USM_DEVICE_LIMIT", "0").output()?;
+    assert_eq!(output.status.code(), Some(1));
+    let report: Value = serde_json::from_slice(&output.stdout)?;
+    let counts = ["passed", "failed", "skipped"].map(|key| report[key].as_u64().unwrap());
+    assert!(counts[1] > 0);
+    assert_eq!(
+        counts.iter().sum::<u64>(),
+        usm_conformance::tests().count() as u64
+    );
+    Ok(())
+}

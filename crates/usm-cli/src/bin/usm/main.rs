@@ -1,5 +1,6 @@
 //! The `usm` command.
 
+mod check;
 mod info;
 mod output;
 mod plot;
@@ -37,6 +38,8 @@ struct Common {
 enum Command {
     /// Show each backend's state, and each device's properties, memory pools and peers
     Info,
+    /// Run the conformance suite on each device
+    Check,
     /// Run an allocation log through a device's pool, and report the memory it took
     Replay(replay::Arguments),
 }
@@ -62,6 +65,7 @@ fn exit_code(error: &anyhow::Error) -> u8 {
 fn run(Arguments { command, common }: Arguments) -> Result<()> {
     match command {
         Command::Info => info::run(&common),
+        Command::Check => check::run(&common),
         Command::Replay(arguments) => replay::run(&arguments, &common),
     }
 }
