@@ -11,6 +11,8 @@ use crate::rows::Rows;
 pub const MAX_LINE_BYTES: usize = 4096;
 /// The most bytes in blank lines and comments, beyond 16 for each row.
 pub const MAX_BLANK_BYTES: usize = 8 << 20;
+/// The most that gzip may have shrunk a long log by. Real ones shrink 10 to 20 times.
+pub const MAX_EXPANSION: u64 = 200;
 /// The most streams.
 pub const MAX_STREAMS: usize = 1024;
 /// The most blocks that are live at once.

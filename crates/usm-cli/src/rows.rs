@@ -2,16 +2,37 @@
 //!
 //! Lines are split here and not by the CSV parser, which neither bounds them nor counts blank ones.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Take};
 
 use csv_core::{ReadRecordResult, ReaderBuilder};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 
-use crate::log::{LogError, MAX_BLANK_BYTES, MAX_LINE_BYTES};
+use crate::log::{LogError, MAX_BLANK_BYTES, MAX_EXPANSION, MAX_LINE_BYTES};
 
 /// What each row adds to the allowance of blank lines, so that a long log may be double-spaced.
 const BLANK_BYTES_PER_ROW: usize = 16;
+/// How much may be unpacked before [`MAX_EXPANSION`] applies.
+const UNPACKED_FREELY: u64 = 32 << 20;
+
+/// A gzip stream that is not a bomb.
+struct Unpacked<R> {
+    /// `Take` counts the packed bytes, down from `u64::MAX`.
+    gzip: MultiGzDecoder<BufReader<Take<R>>>,
+    bytes: u64,
+}
+
+impl<R: Read> Read for Unpacked<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let packed = u64::MAX - self.gzip.get_ref().get_ref().limit();
+        if self.bytes > UNPACKED_FREELY.max(packed.saturating_mul(MAX_EXPANSION)) {
+            return Err(std::io::Error::other(format!(
+                "it unpacks to over {MAX_EXPANSION} times its size; if that is right, unpack it first"
+            )));
+        }
+        (self.gzip.read(buffer)).inspect(|&read| self.bytes += read as u64)
+    }
+}
 
 pub(crate) struct Rows<'a> {
     input: Box<dyn BufRead + 'a>,
@@ -35,7 +56,10 @@ impl<'a> Rows<'a> {
         let is_gzip = magic == [0x1f, 0x8b];
         let input = std::io::Cursor::new(magic).chain(input);
         let bytes: Box<dyn Read> = match is_gzip {
-            true => Box::new(MultiGzDecoder::new(BufReader::new(input))),
+            true => Box::new(Unpacked {
+                gzip: MultiGzDecoder::new(BufReader::new(input.take(u64::MAX))),
+                bytes: 0,
+            }),
             false => Box::new(input),
         };
         let text = DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes);
@@ -63,7 +87,8 @@ impl<'a> Rows<'a> {
     pub(crate) fn advance(&mut self) -> Result<bool, LogError> {
         while self.read_line()? {
             let is_filler = |byte: &u8| b" \t,;\"".contains(byte);
-            if !matches!(self.text.iter().find(|b| !is_filler(b)), None | Some(b'#')) {
+            // The space tells a comment from a spreadsheet's `#N/A`.
+            if !self.text.iter().all(is_filler) && !self.text.starts_with(b"# ") {
                 self.blank_allowance += BLANK_BYTES_PER_ROW;
                 self.text.push(b'\n');
                 return Ok(true);

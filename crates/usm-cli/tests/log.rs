@@ -19,7 +19,7 @@ fn refusal(input: impl Read) -> String {
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
     let written = encoder.write_all(bytes).and_then(|()| encoder.finish());
     written.expect("a vector takes any bytes")
 }
@@ -84,6 +84,7 @@ fn a_broken_row_is_an_error_with_its_line() {
         ("1,t,allocate,0x20,1.000,0", "Size is \"1.000\""),
         ("1,t,allocate,0x20,-1,0", "Size is \"-1\""),
         ("1,t,allocate,0x20,1,024,0", "7 fields"),
+        ("#N/A,t,allocate,0x20,#N/A,0", "Size is \"#N/A\""),
         ("1,t,allocate,0x20,10", "5 fields"),
         ("1,t,allocate,,10,0", "Pointer is \"\""),
         ("1,t,allocate,0x20,10,main", "Stream is \"main\""),
@@ -129,8 +130,14 @@ impl Read for Bomb {
 #[test]
 fn endless_gzip_is_refused() {
     let header = gzip(HEADER.as_bytes());
-    for (filler, cause) in [("\0", "4096 bytes"), ("            \n", "blank lines")] {
-        let member = gzip(filler.repeat(1 << 14).as_bytes());
+    let row = format!("1,{},free,(nil),0,0\n", "0".repeat(1000));
+    let bombs = [
+        ("\0", "4096 bytes"),
+        ("          \n", "blank lines"),
+        (&row, "200 times its size"),
+    ];
+    for (filler, cause) in bombs {
+        let member = gzip(filler.repeat((1 << 20) / filler.len()).as_bytes());
         let error = refusal(header.as_slice().chain(Bomb(member.into_iter().cycle())));
         assert!(error.contains(cause), "{error}");
     }
