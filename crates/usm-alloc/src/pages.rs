@@ -13,7 +13,7 @@ pub const MIN_BYTES: u64 = 2 << 20;
 /// The size of the next page of a space that has `backed` bytes. Mapping costs the same for any
 /// page, so they grow with the space, while one stays a small part of it.
 pub fn next_size(backed: u64) -> u64 {
-    1 << (backed / 256).clamp(MIN_BYTES, 16 << 20).ilog2()
+    1 << (backed / 32).clamp(MIN_BYTES, 16 << 20).ilog2()
 }
 
 /// A free run that holds or touches a page boundary.

@@ -13,10 +13,13 @@ use super::registry::Place;
 use super::slabs::{Slab, Slabs};
 use super::state::{State, Want};
 use crate::Result;
+use crate::order::Line;
 use crate::sync::{Biased, Guard};
 
-/// With this much in the small zone, small blocks use free room in the large one before it grows.
-const SMALL_ZONE_SPILLS: u64 = 256 << 20;
+/// The small zone keeps half as much free as is live in it, up to this.
+const SMALL_ROOM: u64 = 16 << 20;
+/// Once the small zone has this much, it grows at the expense of the large zone's idle pages.
+const SMALL_ZONE_TAKES_PAGES: u64 = 64 << 20;
 
 #[derive(Default)]
 struct Backing {
@@ -107,14 +110,8 @@ impl Arena {
     pub(super) fn grow(&'static self, want: Want, is_short: bool) -> Result<Grown<&'static Block>> {
         let Backing { slabs, pages } = &mut *self.backing.lock();
         let zone = Zone::of(want.size);
-        let spills =
-            zone == Zone::Small && slabs.bytes(zone) >= SMALL_ZONE_SPILLS && !self.pool.is_whole();
         // Another thread may have grown the arena while this one waited.
-        let zones = if spills { &Zone::BOTH[..] } else { &[zone] };
-        if let Some(block) = zones
-            .iter()
-            .find_map(|&zone| self.lock().search(want, zone))
-        {
+        if let Some(block) = self.lock().search(want, zone) {
             return Ok(Ok(block));
         }
         if let Some(memory) = self.pool.virtual_memory().filter(|_| zone == Zone::Large) {
@@ -126,6 +123,37 @@ impl Arena {
             }
         }
         slabs.grow(self, want)
+    }
+
+    /// Grows the small zone ahead of need, if it can.
+    ///
+    /// How small blocks fragment varies from one round of a loop to the next, but how many bytes
+    /// are live does not. So growth that follows the live bytes is over after the first round.
+    #[cold]
+    pub(super) fn make_room(&'static self, line: &'static Line) {
+        let Backing { slabs, pages } = &mut *self.backing.lock();
+        let bound = |slabs: &Slabs| {
+            let bytes = slabs.bytes(Zone::Small);
+            bytes - (bytes / 3).min(SMALL_ROOM)
+        };
+        let live = self.lock().small_live;
+        let before = slabs.bytes(Zone::Small);
+        let account = self.pool.account();
+        if live > bound(slabs)
+            && account
+                .limit()
+                .is_none_or(|limit| account.reserved() < limit / 2)
+        {
+            let added = slabs.add(self, Want::new(line, UNIT, UNIT), |_, _, range| range.size);
+            let moved = added.and_then(|added| match added {
+                Ok(bytes) if before >= SMALL_ZONE_TAKES_PAGES => pages.release_idle(self, bytes),
+                _ => Ok(()),
+            });
+            if let Err(error) = moved {
+                log::warn!("{error}");
+            }
+        }
+        self.lock().small_bound = bound(slabs).max(live + live / 64);
     }
 
     /// Waits for the work on all free memory, and gives back to the driver what can be.
@@ -146,9 +174,10 @@ impl Arena {
             let mut state = self.lock();
             state.flush(usize::MAX);
             state.sweep();
+            state.small_bound = 0;
             backing.slabs.remove_idle(&mut state)
         };
-        let released = backing.pages.release_idle(self);
+        let released = backing.pages.release_idle(self, u64::MAX);
         drop(backing);
         drop(slabs);
         waited.and(released)

@@ -136,14 +136,19 @@ impl Pool {
             ..=MAX_SIZE => state.search(want, Zone::of(want.size)),
             _ => None,
         };
+        let is_cramped = state.is_cramped();
         drop(state);
         if lost.is_some_and(is_too_much) && std::ptr::eq(arena, self.arenas.lock()[0]) {
             self.assign(lane, true);
         }
-        match block {
-            Some(block) => Ok(Memory { block, arena }),
-            None => self.supply(arena, want),
+        let Some(block) = block else {
+            return self.supply(arena, want);
+        };
+        let memory = Memory { block, arena };
+        if is_cramped {
+            arena.make_room(line);
         }
+        Ok(memory)
     }
 
     /// Points a lane at the first arena or at a new one.
@@ -211,7 +216,7 @@ fn take(
     line: &'static Line,
     len: u64,
 ) -> Option<&'static Block> {
-    if !(1..=MAX_SIZE).contains(&len) {
+    if !(1..=MAX_SIZE).contains(&len) || state.is_cramped() {
         return None;
     }
     arena.collect(state);

@@ -23,9 +23,9 @@ use super::views::Views;
 use crate::Result;
 
 /// The arena grows freely until it holds this many thousandths more than its live peak.
-const SLACK: u64 = 15;
+const SLACK: u64 = 20;
 /// A smaller block is stitched only if the arena cannot grow: mapping costs more than it saves.
-const LEAST_STITCH: u64 = 32 << 20;
+const LEAST_STITCH: u64 = 24 << 20;
 
 const LARGE: Zone = Zone::Large;
 
@@ -299,18 +299,23 @@ impl Pages {
         Ok(shown?.map(|_| block).ok_or(Bound::Capacity))
     }
 
-    /// Releases the pages that are wholly free and idle, and the spaces left with none.
-    pub(super) fn release_idle(&mut self, arena: &Arena) -> Result<()> {
+    /// Releases about `bytes` of the pages that are wholly free and idle, from the highest address
+    /// down, and the spaces left with none.
+    pub(super) fn release_idle(&mut self, arena: &Arena, mut bytes: u64) -> Result<()> {
         let mut state = arena.lock();
+        let mut idle = state.free.idle(LARGE, MIN_BYTES);
+        idle.sort_unstable_by_key(|range| std::cmp::Reverse(range.start));
         let mut taken = Vec::new();
-        for range in state.free.idle(LARGE, MIN_BYTES) {
+        for range in idle {
+            let start = range.start.max(range.end().saturating_sub(bytes));
             if let Some(whole) = self
-                .whole_pages(range.start..range.end())
+                .whole_pages(start..range.end())
                 .filter(|whole| !whole.is_empty())
             {
-                let (id, _) =
-                    state.free[LARGE].take_at(range.id, whole.start, whole.end - whole.start, 0);
+                let size = whole.end - whole.start;
+                let (id, _) = state.free[LARGE].take_at(range.id, whole.start, size, 0);
                 taken.push((id, range.region, whole));
+                bytes -= size;
             }
         }
         drop(state);

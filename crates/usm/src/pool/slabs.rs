@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use usm_alloc::pages::MIN_BYTES as PAGE;
-use usm_alloc::{MAX_SIZE, UNIT};
+use usm_alloc::{MAX_SIZE, Range, UNIT};
 use usm_core::{Allocation, MapAccess, Request};
 
+use super::Flavour;
 use super::account::{Bound, Charge, Grown};
 use super::arena::Arena;
 use super::block::{Block, Zone};
@@ -111,84 +112,87 @@ impl Slabs {
         arena: &'static Arena,
         want: Want,
     ) -> Result<Grown<&'static Block>> {
-        let pool = arena.pool;
+        self.add(arena, want, |state, zone, range| {
+            let size = if arena.pool.is_whole() {
+                range.size
+            } else {
+                want.size
+            };
+            state.free.serve(want.line);
+            state.take_at(
+                want.with_size(size),
+                zone,
+                range.id,
+                range.start.next_multiple_of(want.align),
+            )
+        })
+    }
+
+    /// Adds a slab in which `want` fits, and calls `first` on its range before any other thread can.
+    pub(super) fn add<R>(
+        &mut self,
+        arena: &'static Arena,
+        want: Want,
+        first: impl FnOnce(&mut State, Zone, Range) -> R,
+    ) -> Result<Grown<R>> {
+        let (allocation, charge) = match self.allocate(arena, want)? {
+            Ok(granted) => granted,
+            Err(bound) => return Ok(Err(bound)),
+        };
         let zone = Zone::of(want.size);
+        let align = if arena.pool.is_whole() {
+            want.align
+        } else {
+            UNIT
+        };
+        let (start, end) = aligned_part(&*allocation, align);
+        let mut state = arena.lock();
+        let range = state.free[zone].add_region(start, end - start, COMMON);
+        let _registration = Registration::new(start..end, arena, Place::Region(zone, range.region));
+        let result = first(&mut state, zone, range);
+        self.bytes[zone as usize] += charge.bytes;
+        let slab = Slab {
+            _registration,
+            allocation,
+            charge,
+            mapped: Mutex::new(None),
+        };
+        self.by_address.insert(start, Arc::new(slab));
+        Ok(Ok(result))
+    }
+
+    fn allocate(&self, arena: &Arena, want: Want) -> Result<Grown<(Box<dyn Allocation>, Charge)>> {
+        let pool = arena.pool;
+        let Flavour { kind, grain, .. } = pool.flavour;
         let largest = pool.device.raw.info().max_allocation_bytes.min(MAX_SIZE) / UNIT * UNIT;
-        let mut is_short = false;
+        let mut generous = self.generous_size(arena, want);
         loop {
-            let padding = want.align
-                - if pool.misaligns.load(Relaxed) {
-                    0
-                } else {
-                    UNIT
-                };
+            let padding = want.align - UNIT * u64::from(!pool.misaligns.load(Relaxed));
             let least = want.size + padding;
             if least > largest {
                 return Ok(Err(Bound::LargestAllocation(largest)));
             }
-            let most = if is_short {
-                least
-            } else {
-                self.generous_size(arena, want) + padding * u64::from(pool.is_whole())
-            };
+            let most = generous + padding * u64::from(pool.is_whole());
             let charge = match pool.admit(least, most.min(largest), UNIT)? {
                 Ok(charge) => charge,
                 Err(bound) => return Ok(Err(bound)),
             };
-            let request = Request {
-                kind: pool.flavour.kind,
-                bytes: charge.bytes as usize,
-                grain: pool.flavour.grain,
-            };
             charge.account.count_call();
-            let Some(allocation) = pool.device.raw.allocate(request)? else {
-                if charge.bytes == least {
-                    return Ok(Err(Bound::Capacity));
+            let bytes = charge.bytes as usize;
+            match pool.device.raw.allocate(Request { kind, bytes, grain })? {
+                None if charge.bytes == least => return Ok(Err(Bound::Capacity)),
+                None => generous = 0,
+                Some(allocation) => {
+                    let (start, end) = aligned_part(&*allocation, want.align);
+                    if start + want.size <= end {
+                        charge.confirm();
+                        return Ok(Ok((allocation, charge)));
+                    }
+                    // Only a driver that does not align to 256 bytes gets here, and only once.
+                    pool.misaligns.store(true, Relaxed);
+                    charge.account.count_call();
                 }
-                is_short = true;
-                continue;
-            };
-            let base = allocation.address().as_ptr().expose_provenance() as u64;
-            let (start, end) = (
-                base.next_multiple_of(want.align),
-                (base + charge.bytes) / UNIT * UNIT,
-            );
-            if start + want.size > end {
-                // Only a driver that does not align to 256 bytes gets here, and only once.
-                pool.misaligns.store(true, Relaxed);
-                charge.account.count_call();
-                continue;
             }
-            charge.confirm();
-            let first = if pool.is_whole() {
-                start
-            } else {
-                base.next_multiple_of(UNIT)
-            };
-            let size = if pool.is_whole() {
-                end - start
-            } else {
-                want.size
-            };
-            let (region, block) = {
-                let mut state = arena.lock();
-                state.free.serve(want.line);
-                let range = state.free[zone].add_region(first, end - first, COMMON);
-                (
-                    range.region,
-                    state.take_at(want.with_size(size), zone, range.id, start),
-                )
-            };
-            let _registration = Registration::new(first..end, arena, Place::Region(zone, region));
-            self.bytes[zone as usize] += charge.bytes;
-            let slab = Slab {
-                _registration,
-                allocation,
-                charge,
-                mapped: Mutex::new(None),
-            };
-            self.by_address.insert(first, Arc::new(slab));
-            return Ok(Ok(block));
         }
     }
 
@@ -208,4 +212,13 @@ impl Slabs {
         }
         removed
     }
+}
+
+/// From the first multiple of `align` in an allocation to the last multiple of [`UNIT`].
+fn aligned_part(allocation: &dyn Allocation, align: u64) -> (u64, u64) {
+    let base = allocation.address().as_ptr().expose_provenance() as u64;
+    (
+        base.next_multiple_of(align),
+        (base + allocation.size() as u64) / UNIT * UNIT,
+    )
 }

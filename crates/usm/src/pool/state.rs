@@ -1,6 +1,7 @@
 //! What an arena's lock protects: turning free ranges into blocks and back. It calls no driver.
 
 use std::collections::{BTreeMap, HashMap};
+use std::hint::select_unpredictable;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -59,6 +60,9 @@ pub(super) struct State {
     /// The bytes asked for by the blocks that buffers have.
     pub(super) live: u64,
     pub(super) peak: u64,
+    /// The part of `live` in small blocks, and how far it may go before the small zone needs room.
+    pub(super) small_live: u64,
+    pub(super) small_bound: u64,
     /// Freed small blocks by class. They keep their ranges and their uses, which have no list.
     cache: [Stack; class::COUNT],
     spare: Stack,
@@ -78,6 +82,8 @@ impl State {
         Self {
             live: 0,
             peak: 0,
+            small_live: 0,
+            small_bound: 0,
             cache: [Stack::default(); class::COUNT],
             spare: Stack::default(),
             free: Free::new(),
@@ -91,9 +97,24 @@ impl State {
     #[inline(always)]
     fn count(&mut self, len: u64) {
         self.live += len;
+        self.small_live += select_unpredictable(len <= Zone::SPLIT, len, 0);
         if self.live > self.peak {
             self.peak = self.live;
         }
+    }
+
+    #[inline(always)]
+    fn discount(&mut self, block: &Block) {
+        let len = block.len();
+        self.live -= len;
+        self.small_live -= select_unpredictable(len <= Zone::SPLIT, len, 0);
+        block.set_len(0);
+    }
+
+    /// Whether the small zone should grow although requests still fit.
+    #[inline]
+    pub(super) fn is_cramped(&self) -> bool {
+        self.small_live > self.small_bound && !self.whole
     }
 
     /// The fast path: the block of this class that `line` freed last.
@@ -242,9 +263,8 @@ impl State {
     pub(super) fn free(&mut self, block: &'static Block) {
         match self.cache.get_mut(block.class()) {
             Some(cache) if !block.uses.has_list() => {
-                self.live -= block.len();
-                block.set_len(0);
                 cache.push(block);
+                self.discount(block);
             }
             _ => self.free_uncached(block),
         }
@@ -257,8 +277,7 @@ impl State {
             };
             block = parent;
         }
-        self.live -= block.len();
-        block.set_len(0);
+        self.discount(block);
         self.release(block);
     }
 
