@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use usm_core::{
     Allocation, Device, DeviceInfo, Error, Found, Handle, Kind, Queue, Request, Result,
-    SharedMemory,
+    SharedMemory, VirtualMemory,
 };
 
 use crate::error::{PEER_ACCESS_ALREADY_ENABLED, tolerate};
@@ -13,7 +13,7 @@ use crate::info::describe;
 use crate::memory::Memory;
 use crate::queue::Stream;
 use crate::stall::Latches;
-use crate::{Attribute, Context, Driver, Ordinal, Outcome};
+use crate::{Attribute, Context, Driver, Ordinal, Outcome, PeerMemory};
 
 /// The compute mode in which nobody may make a context.
 const PROHIBITED: i32 = 2;
@@ -27,6 +27,7 @@ pub(crate) struct Gpu<D: Driver> {
     device: Ordinal,
     info: DeviceInfo,
     context: OnceLock<Context>,
+    pages: Option<Box<dyn PeerMemory>>,
 }
 
 impl<D: Driver> Gpu<D> {
@@ -96,6 +97,17 @@ impl<D: Driver> Bound<D> {
         self.gpu.explain(self.call_lazily(call))
     }
 
+    /// [`submit`](Self::submit) for work on `bytes`. Binding costs little beside a long range, which
+    /// is also the kind that a driver refuses without it.
+    #[inline]
+    pub(crate) fn submit_on(self, bytes: usize, call: impl Fn(&D) -> Outcome) -> Result<()> {
+        if bytes < 256 << 10 {
+            self.submit(call)
+        } else {
+            self.call(call)
+        }
+    }
+
     /// Destroys something where no error can be returned.
     pub(crate) fn release(self, call: impl FnOnce(&D) -> Outcome) {
         if let Err(error) = self.call(call) {
@@ -159,6 +171,7 @@ pub fn devices<D: Driver>(driver: D) -> Result<Vec<Found>> {
                 ..info
             },
             context: OnceLock::new(),
+            pages: driver.virtual_memory(device),
         }
     });
     let all: &'static [Gpu<D>] = Vec::from_iter(gpus).leak();
@@ -197,6 +210,10 @@ unsafe impl<D: Driver> Device for GpuDevice<D> {
         Ok(Memory::new(self.gpu.bound()?, request)?.map(|memory| Box::new(memory) as _))
     }
 
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        self.gpu.pages.as_deref().map(|pages| pages as _)
+    }
+
     fn queue(&self) -> Result<Box<dyn Queue>> {
         Ok(Box::new(Stream::new(self.gpu.bound()?)?))
     }
@@ -209,7 +226,11 @@ unsafe impl<D: Driver> Device for GpuDevice<D> {
                 "{name}:{ordinal} is not a peer of {name}:{own}"
             )));
         }
-        let peer = *self.all[ordinal as usize].bound()?.context;
+        let owner = &self.all[ordinal as usize];
+        if let Some(pages) = &owner.pages {
+            pages.grant(self.gpu.device)?;
+        }
+        let peer = *owner.bound()?.context;
         let enable = |driver: &D| tolerate(PEER_ACCESS_ALREADY_ENABLED, driver.enable_peer(peer));
         self.gpu.bound()?.call(enable).map(drop)
     }

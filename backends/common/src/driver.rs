@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 
-use usm_core::{DeviceInfo, Grain, Handle};
+use usm_core::{DeviceInfo, Grain, Handle, Result, VirtualMemory};
 
 use crate::Outcome;
 
@@ -80,6 +80,12 @@ pub enum Attribute {
     ComputeMode,
 }
 
+/// A device's virtual memory, which enabling peer access does not cover.
+pub trait PeerMemory: VirtualMemory {
+    /// Lets `peer` reach all of it, mapped now or later.
+    fn grant(&self, peer: Ordinal) -> Result<()>;
+}
+
 /// One initialised driver. Most methods are one call, and pass flags through.
 ///
 /// Methods from [`memory_info`](Self::memory_info) on act on the current context: call them inside
@@ -99,6 +105,11 @@ pub unsafe trait Driver: Send + Sync + 'static {
 
     /// Whether [`fill`](Self::fill) of pinned memory waits for the stream.
     const PINNED_FILL_BLOCKS: bool;
+
+    /// The device's virtual memory, if `usm` should use it. This makes no context.
+    fn virtual_memory(&'static self, _device: Ordinal) -> Option<Box<dyn PeerMemory>> {
+        None
+    }
 
     /// `cuGetErrorName`.
     fn status_name(&self, code: i32) -> Option<String>;

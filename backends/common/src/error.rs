@@ -4,7 +4,8 @@ use usm_core::Error;
 
 use crate::Driver;
 
-pub(crate) const OUT_OF_MEMORY: i32 = 2;
+/// The status of a call for which memory or addresses have run out.
+pub const OUT_OF_MEMORY: i32 = 2;
 /// The status of a query on work that has not ended.
 pub const NOT_READY: i32 = 600;
 pub(crate) const PEER_ACCESS_ALREADY_ENABLED: i32 = 704;
@@ -31,7 +32,7 @@ pub fn check(call: &'static str, code: i32) -> Outcome {
 }
 
 /// Turns the failure with one code into `None`.
-pub(crate) fn tolerate<T>(code: i32, outcome: Outcome<T>) -> Outcome<Option<T>> {
+pub fn tolerate<T>(code: i32, outcome: Outcome<T>) -> Outcome<Option<T>> {
     match outcome {
         Err(failure) if failure.code == code => Ok(None),
         other => other.map(Some),
@@ -41,7 +42,7 @@ pub(crate) fn tolerate<T>(code: i32, outcome: Outcome<T>) -> Outcome<Option<T>> 
 impl Failure {
     /// The error that users see.
     #[cold]
-    pub(crate) fn explain<D: Driver>(self, driver: &D) -> Error {
+    pub fn explain<D: Driver>(self, driver: &D) -> Error {
         let advice = match self.code {
             OUT_OF_MEMORY => {
                 "the driver itself needs memory: free some, here or in another process"

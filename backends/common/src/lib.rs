@@ -14,5 +14,7 @@ mod queue;
 mod stall;
 
 pub use device::devices;
-pub use driver::{Attribute, CPU, Context, Driver, HostFn, Ordinal, Pattern, output, text};
-pub use error::{Failure, NOT_READY, Outcome, check};
+pub use driver::{
+    Attribute, CPU, Context, Driver, HostFn, Ordinal, Pattern, PeerMemory, output, text,
+};
+pub use error::{Failure, NOT_READY, OUT_OF_MEMORY, Outcome, check, tolerate};

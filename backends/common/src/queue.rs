@@ -74,8 +74,9 @@ unsafe impl<D: Driver> Queue for Stream<D> {
             return unsafe { self.on_host(HostWork::Copy { src, dst, bytes }) };
         }
         // SAFETY: the stream is ours, and the caller vouched for the ranges.
-        self.bound
-            .submit(|driver| unsafe { driver.copy(self.handle, src, dst, bytes) })
+        self.bound.submit_on(bytes, |driver| unsafe {
+            driver.copy(self.handle, src, dst, bytes)
+        })
     }
 
     unsafe fn fill(&mut self, dst: Address, pattern: &[u8], bytes: usize) -> Result<()> {
@@ -96,8 +97,9 @@ unsafe impl<D: Driver> Queue for Stream<D> {
             };
         }
         // SAFETY: the stream is ours, and the caller vouched for the rest.
-        self.bound
-            .submit(|driver| unsafe { driver.fill(self.handle, dst.ptr, pattern, count) })
+        self.bound.submit_on(bytes, |driver| unsafe {
+            driver.fill(self.handle, dst.ptr, pattern, count)
+        })
     }
 
     unsafe fn prefetch(&mut self, at: Address, bytes: usize, to: Location) -> Result<()> {

@@ -11,13 +11,19 @@ use cudarc::driver::sys::{
 };
 use usm_core::{DeviceInfo, Grain, Handle};
 use usm_cuda_common::{
-    Attribute, Context, Driver, HostFn, Ordinal, Outcome, Pattern, check, output,
+    Attribute, Context, Driver, HostFn, Ordinal, Outcome, Pattern, PeerMemory, check, output,
 };
 
 use crate::library::Libcuda;
 
 /// `CU_STREAM_WAIT_VALUE_GEQ`.
 const AT_LEAST: u32 = 0;
+
+/// How a call is refused, having done nothing, when the thread has no context.
+const NEEDS_CONTEXT: [i32; 2] = [
+    CUresult::CUDA_ERROR_INVALID_CONTEXT as i32,
+    CUresult::CUDA_ERROR_INVALID_VALUE as i32,
+];
 
 #[inline]
 fn current() -> Outcome<CUcontext> {
@@ -40,6 +46,10 @@ unsafe impl Driver for Libcuda {
     const NAME: &'static str = crate::NAME;
     const COPIES_MANAGED_AS_PINNED: bool = false;
     const PINNED_FILL_BLOCKS: bool = false;
+
+    fn virtual_memory(&'static self, device: Ordinal) -> Option<Box<dyn PeerMemory>> {
+        crate::pages::open(self, device)
+    }
 
     fn status_name(&self, code: i32) -> Option<String> {
         let mut name = std::ptr::null();
@@ -84,13 +94,14 @@ unsafe impl Driver for Libcuda {
     }
 
     /// Most threads have no context, and binding one takes a lock that all of them contend for.
-    /// Recent drivers then use the stream's or event's own; one that does not says so.
+    /// Recent drivers then use the stream's or event's own; one that does not says so. They still
+    /// need it for a range that spans several pages of virtual memory, and call that range invalid.
     #[inline]
     fn bind_lazily(&self, context: Context, call: impl Fn() -> Outcome) -> Outcome {
         let current = current()?;
         if current.is_null() || current.cast() == context.handle {
             match call() {
-                Err(failure) if failure.code == CUresult::CUDA_ERROR_INVALID_CONTEXT as i32 => {}
+                Err(failure) if current.is_null() && NEEDS_CONTEXT.contains(&failure.code) => {}
                 outcome => return outcome,
             }
         }

@@ -13,6 +13,7 @@ macro_rules! call {
 mod driver;
 mod info;
 mod library;
+mod pages;
 
 use usm_core::{Backend, DeviceType, Found, Result};
 

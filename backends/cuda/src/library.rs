@@ -68,6 +68,7 @@ const REQUIRED: &[&str] = &[
 pub(crate) struct Libcuda {
     /// As 1000 * major + 10 * minor.
     version: c_int,
+    pub(crate) pages: Option<crate::pages::Calls>,
     pub(crate) error_name: Option<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>,
     pub(crate) prefetch:
         Option<unsafe extern "C" fn(CUdeviceptr, usize, CUdevice, CUstream) -> c_int>,
@@ -85,7 +86,7 @@ fn load(name: &str) -> Result<&'static Library, libloading::Error> {
 /// # Safety
 ///
 /// If the symbol exists, it is a function of type `F`.
-unsafe fn function<F: Copy>(library: &Library, name: &str) -> Option<F> {
+pub(crate) unsafe fn function<F: Copy>(library: &Library, name: &str) -> Option<F> {
     // SAFETY: the caller vouched for the type.
     unsafe { library.get::<F>(name) }.ok().map(|symbol| *symbol)
 }
@@ -122,6 +123,7 @@ impl Libcuda {
         let mut cuda = unsafe {
             Self {
                 version: 0,
+                pages: crate::pages::Calls::load(library),
                 error_name: function(library, "cuGetErrorName"),
                 prefetch: function(library, "cuMemPrefetchAsync"),
                 advise: function(library, "cuMemAdvise"),

@@ -112,7 +112,7 @@ unsafe impl Reservation for Addresses {
         unsafe { NonNull::new_unchecked(self.start.add(self.start.align_offset(HUGE_PAGE))) }
     }
 
-    unsafe fn map(&self, offset: usize, pages: &[&dyn Page]) -> Result<()> {
+    unsafe fn map(&self, offset: usize, pages: &[&dyn Page]) -> Result<bool> {
         let parts: Vec<&FilePart> = pages.iter().filter_map(|page| page.downcast()).collect();
         let mut mapped = 0;
         for adjacent in parts.chunk_by(|a, b| a.offset + a.bytes as u64 == b.offset) {
@@ -135,11 +135,15 @@ unsafe impl Reservation for Addresses {
             } {
                 // SAFETY: this call mapped that part, and nothing has used it.
                 _ = unsafe { self.unmap(offset, mapped) };
-                return Err(error("mmap", errno));
+                return if errno == Errno::NOMEM {
+                    Ok(false)
+                } else {
+                    Err(error("mmap", errno))
+                };
             }
             mapped += bytes;
         }
-        Ok(())
+        Ok(true)
     }
 
     unsafe fn unmap(&self, offset: usize, bytes: usize) -> Result<()> {

@@ -39,12 +39,13 @@ pub unsafe trait Reservation: Send + Sync {
     /// The first address.
     fn address(&self) -> NonNull<u8>;
 
-    /// Maps `pages` side by side from `offset` on. A failure leaves none of them mapped here.
+    /// Maps `pages` side by side from `offset` on. False means out of memory, and like an error it
+    /// leaves none of them mapped here.
     ///
     /// # Safety
     ///
     /// The pages are this device's, and they fit in an unmapped part of the range.
-    unsafe fn map(&self, offset: usize, pages: &[&dyn Page]) -> Result<()>;
+    unsafe fn map(&self, offset: usize, pages: &[&dyn Page]) -> Result<bool>;
 
     /// Unmaps whole pages, which may have been mapped by different calls.
     ///

@@ -173,14 +173,16 @@ impl Pool {
         arena: &'static Arena,
         want: Want,
     ) -> Result<account::Grown<Memory>> {
-        let others = self
-            .arenas()
-            .into_iter()
-            .filter(|other| !std::ptr::eq(*other, arena));
-        for arena in
-            std::iter::once(arena).chain(others.filter(|other| !other.state.is_in_demand()))
-        {
-            if let Some(block) = arena.reuse(want, &[Zone::of(want.size)]) {
+        let zone = Zone::of(want.size);
+        // Small blocks are too many to fetch one by one from afar, and their zone is small.
+        let others = if zone == Zone::Large {
+            self.arenas()
+        } else {
+            Vec::new()
+        };
+        let is_quiet = |other: &&Arena| !std::ptr::eq(*other, arena) && !other.state.is_in_demand();
+        for arena in std::iter::once(arena).chain(others.into_iter().filter(is_quiet)) {
+            if let Some(block) = arena.reuse(want, &[zone]) {
                 return Ok(Ok(Memory { block, arena }));
             }
         }

@@ -205,12 +205,11 @@ impl Pages {
         let space = &self.spaces[&hole.region];
         let raw: Vec<_> = new.iter().map(|page| &*page.raw).collect();
         charge.account.count_call();
+        let offset = (range.start - space.start) as usize;
         // SAFETY: the pages are new, and are no longer than the rest of the hole, which is unmapped.
-        unsafe {
-            space
-                .reservation
-                .map((range.start - space.start) as usize, &raw)
-        }?;
+        if !unsafe { space.reservation.map(offset, &raw) }? {
+            return Ok(Err(Bound::Capacity));
+        }
         drop(charge);
         let mut address = range.start;
         for page in new {

@@ -104,7 +104,9 @@ impl Views {
             .map(|address| &*pages[address].raw)
             .collect();
         // SAFETY: the reservation is new, and as long as the pages together.
-        unsafe { reservation.map(0, &raw) }?;
+        if !unsafe { reservation.map(0, &raw) }? {
+            return Ok(None);
+        }
         let start = reservation.address().as_ptr().expose_provenance() as u64;
         let _registration = Registration::new(start..start + bytes as u64, arena, Place::View);
         let view = Arc::new(View {
