@@ -88,7 +88,10 @@ pub(crate) fn case(name: impl Display, body: impl FnOnce() -> Checked) -> Checke
 /// Checks that two slices are equal.
 #[track_caller]
 pub(crate) fn same<T: PartialEq + Debug>(found: &[T], expected: &[T]) -> Checked {
-    check_eq!(found.len(), expected.len());
+    if found.len() != expected.len() {
+        let message = format!("{} values are not {}", found.len(), expected.len());
+        return Err(Stop::failed(message));
+    }
     if found != expected
         && let Some(at) = found.iter().zip(expected).position(|(a, b)| a != b)
     {

@@ -18,10 +18,15 @@
 //! They are safe to run on a GPU that is in use: they hold under 256 MiB of shared memory, and run
 //! out only of limits that they set themselves. No verdict depends on speed. Ordering is tested
 //! behind a [stalled](usm::Queue::stall) queue, and every stall ends by itself.
+//!
+//! Most tests give the device pools of their own, behind a proxy of its driver. The proxy counts
+//! calls, fakes shortages, and catches a race, an early free or a leak whatever the timing.
 
 #[macro_use]
 mod check;
+mod proxy;
 mod rig;
+mod stall;
 mod suite;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -66,6 +71,8 @@ pub enum Need {
     Bytes,
     /// The device has virtual memory.
     Pages,
+    /// A [registered](usm::register) backend lists it, as one from [`Device::from_raw`] is not.
+    Listed,
     /// Its platform has another device.
     Sibling,
     /// It can reach another device's memory.

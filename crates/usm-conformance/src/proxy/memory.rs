@@ -1,0 +1,165 @@
+//! A proxy's allocations and pages. Memory that is given back too early is leaked, not freed.
+
+use std::ptr::NonNull;
+
+use usm::backend::{self, MapAccess, VirtualMemory};
+use usm::{Error, Kind, Result};
+
+use super::ledger::MemoryId;
+use super::{Log, Proxy};
+
+/// Memory in the ledger, removed on drop.
+pub(super) struct Entry {
+    log: Log,
+    id: MemoryId,
+}
+
+impl Entry {
+    pub(super) fn new(log: &Log, id: MemoryId) -> Self {
+        let log = log.clone();
+        Self { log, id }
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.log.call().remove_memory(self.id);
+    }
+}
+
+struct Allocation {
+    raw: std::mem::ManuallyDrop<Box<dyn backend::Allocation>>,
+    /// How far into `raw` it starts.
+    offset: usize,
+    bytes: usize,
+    entry: Entry,
+}
+
+impl Proxy {
+    /// An allocation of `bytes`, within the one that `allocate` makes.
+    pub(super) fn wrap(
+        &self,
+        kind: Option<Kind>,
+        bytes: usize,
+        allocate: impl FnOnce(usize) -> Result<Option<Box<dyn backend::Allocation>>>,
+    ) -> Result<Option<Box<dyn backend::Allocation>>> {
+        let offset = if self.quirks.misaligns { 16_usize } else { 0 };
+        let Some(entry) = self.grant(kind, bytes)? else {
+            return Ok(None);
+        };
+        Ok(allocate(bytes + offset.next_multiple_of(256))?.map(|raw| {
+            let address = raw.address().addr().get() + offset;
+            self.log.0.lock().show(entry.id, address);
+            Box::new(Allocation {
+                raw: std::mem::ManuallyDrop::new(raw),
+                offset,
+                bytes,
+                entry,
+            }) as _
+        }))
+    }
+}
+
+// SAFETY: it is a part of a real allocation, which it owns.
+unsafe impl backend::Allocation for Allocation {
+    fn address(&self) -> NonNull<u8> {
+        (self.raw.address()).map_addr(|address| address.saturating_add(self.offset))
+    }
+
+    fn size(&self) -> usize {
+        self.bytes
+    }
+
+    fn kind(&self) -> Kind {
+        self.raw.kind()
+    }
+
+    unsafe fn map(&self, access: MapAccess) -> Result<()> {
+        self.entry.log.call().map(self.entry.id, Some(access))?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.raw.map(access) }
+    }
+
+    unsafe fn unmap(&self) -> Result<()> {
+        self.entry.log.call().map(self.entry.id, None)?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.raw.unmap() }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let start = backend::Allocation::address(self).addr().get();
+        let hidden = self.entry.log.0.lock().hide(start..start + self.bytes);
+        if hidden.is_ok() {
+            // SAFETY: nothing uses the field after this.
+            unsafe { std::mem::ManuallyDrop::drop(&mut self.raw) };
+        }
+    }
+}
+
+struct Page {
+    raw: Box<dyn backend::Page>,
+    entry: Entry,
+}
+
+impl backend::Page for Page {}
+
+struct Reservation {
+    raw: Box<dyn backend::Reservation>,
+    log: Log,
+}
+
+// SAFETY: the pages and reservations are the real device's.
+unsafe impl VirtualMemory for Proxy {
+    fn reserve(&self, bytes: usize) -> Result<Option<Box<dyn backend::Reservation>>> {
+        let memory = self.raw.virtual_memory();
+        let raw = memory.map_or(Ok(None), |memory| memory.reserve(bytes))?;
+        self.log.call().objects += usize::from(raw.is_some());
+        let log = self.log.clone();
+        Ok(raw.map(|raw| Box::new(Reservation { raw, log }) as _))
+    }
+
+    fn page(&self, bytes: usize) -> Result<Option<Box<dyn backend::Page>>> {
+        let entry = self.grant(Some(Kind::Device), bytes)?;
+        let Some((entry, memory)) = entry.zip(self.raw.virtual_memory()) else {
+            return Ok(None);
+        };
+        let raw = memory.page(bytes)?;
+        Ok(raw.map(|raw| Box::new(Page { raw, entry }) as _))
+    }
+}
+
+// SAFETY: every call goes to a real reservation.
+unsafe impl backend::Reservation for Reservation {
+    fn address(&self) -> NonNull<u8> {
+        self.raw.address()
+    }
+
+    unsafe fn map(&self, offset: usize, pages: &[&dyn backend::Page]) -> Result<bool> {
+        let pages: Option<Vec<&Page>> = pages.iter().map(|page| page.downcast()).collect();
+        let pages = pages.ok_or_else(|| Error::InvalidArgument("another device's page".into()))?;
+        let raw: Vec<_> = pages.iter().map(|page| &*page.raw).collect();
+        // SAFETY: the caller's promise is passed on.
+        if !unsafe { self.raw.map(offset, &raw) }? {
+            return Ok(false);
+        }
+        let mut ledger = self.log.call();
+        let start = self.address().addr().get() + offset;
+        (pages.iter()).fold(start, |address, page| ledger.show(page.entry.id, address));
+        Ok(true)
+    }
+
+    unsafe fn unmap(&self, offset: usize, bytes: usize) -> Result<()> {
+        let start = self.address().addr().get() + offset;
+        self.log.call().hide(start..start + bytes)?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.raw.unmap(offset, bytes) }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.log.call().objects -= 1;
+    }
+}

@@ -1,0 +1,182 @@
+//! A driver in front of the real one, which counts calls, catches misuse and can act worse.
+
+mod ledger;
+mod memory;
+mod queue;
+
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+use usm::backend::{self, Allocation, Request, VirtualMemory};
+use usm::{Device, DeviceInfo, Error, Handle, Kind, Result};
+
+pub(crate) use self::ledger::Ledger;
+
+/// How the proxy differs from the device behind it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Quirks {
+    /// It is out of memory beyond this many bytes of all kinds, so the real device never is.
+    pub(crate) capacity: usize,
+    /// What it reports as its memory, all of which is free until device memory is allocated.
+    pub(crate) memory: Option<usize>,
+    /// What it reports as its largest allocation.
+    pub(crate) largest: Option<usize>,
+    /// Its allocations start 16 bytes past the real ones.
+    pub(crate) misaligns: bool,
+    /// It has virtual memory if the real device does.
+    pub(crate) pages: bool,
+}
+
+impl Quirks {
+    pub(crate) const NONE: Self = Self {
+        capacity: 192 << 20,
+        memory: None,
+        largest: None,
+        misaligns: false,
+        pages: true,
+    };
+    pub(crate) const SLABS: Self = Self {
+        pages: false,
+        ..Self::NONE
+    };
+}
+
+/// The ledger that a proxy shares with all that it makes.
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<Ledger>>);
+
+impl Log {
+    /// Counts a call to the driver.
+    fn call(&self) -> MutexGuard<'_, Ledger> {
+        let mut ledger = self.0.lock();
+        ledger.calls += 1;
+        ledger
+    }
+}
+
+/// A device over a proxy, with pools that nothing else uses.
+#[derive(Clone)]
+pub(crate) struct Private {
+    device: Device,
+    log: Log,
+}
+
+impl Private {
+    pub(crate) fn new(real: &Device, quirks: Quirks) -> Result<Self> {
+        let (raw, log) = (real.raw(), Log::default());
+        let mut info = raw.info().clone();
+        info.memory_bytes = quirks.memory.map_or(info.memory_bytes, |it| it as u64);
+        info.max_allocation_bytes =
+            (quirks.largest).map_or(info.max_allocation_bytes, |it| it as u64);
+        let device = Device::from_raw(Box::new(Proxy {
+            raw,
+            info,
+            quirks,
+            log: log.clone(),
+        }))?;
+        // The environment's limits are for the application's pools.
+        (Kind::ALL.into_iter()).try_for_each(|kind| device.set_limit(kind, u64::MAX))?;
+        Ok(Self { device, log })
+    }
+
+    /// Reads or changes the ledger.
+    pub(crate) fn ledger<R>(&self, visit: impl FnOnce(&mut Ledger) -> R) -> R {
+        visit(&mut self.log.0.lock())
+    }
+
+    /// Every call to the driver so far, of any sort.
+    pub(crate) fn calls(&self) -> u64 {
+        self.ledger(|ledger| ledger.calls)
+    }
+
+    /// The bytes of a kind that the driver has granted and not got back, staging aside.
+    pub(crate) fn held(&self, kind: Kind) -> u64 {
+        self.ledger(|ledger| ledger.held(Some(kind)) as u64)
+    }
+}
+
+impl std::ops::Deref for Private {
+    type Target = Device;
+
+    fn deref(&self) -> &Device {
+        &self.device
+    }
+}
+
+struct Proxy {
+    raw: &'static dyn backend::Device,
+    info: DeviceInfo,
+    quirks: Quirks,
+    log: Log,
+}
+
+impl Proxy {
+    /// Enters memory that is about to be asked for, unless it is past the capacity.
+    fn grant(&self, kind: Option<Kind>, bytes: usize) -> Result<Option<memory::Entry>> {
+        let mut ledger = self.log.call();
+        ledger.asked += 1;
+        if ledger.is_broken {
+            let advice = "the test asked for this";
+            return Err(Error::driver("proxy", "allocate", -7, "BROKEN", advice));
+        }
+        let fits = bytes <= self.quirks.capacity - ledger.held_in_all();
+        Ok(fits.then(|| memory::Entry::new(&self.log, ledger.add_memory(kind, bytes))))
+    }
+}
+
+// SAFETY: every call goes to the real device, and the description only ever claims less.
+unsafe impl backend::Device for Proxy {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn free_memory(&self) -> Result<Option<u64>> {
+        let used = self.log.call().held(Some(Kind::Device));
+        match self.quirks.memory {
+            Some(total) => Ok(Some(total.saturating_sub(used) as u64)),
+            None => self.raw.free_memory(),
+        }
+    }
+
+    fn context(&self) -> Result<Handle> {
+        drop(self.log.call());
+        self.raw.context()
+    }
+
+    fn handle(&self) -> Handle {
+        self.raw.handle()
+    }
+
+    fn allocate(&self, request: Request) -> Result<Option<Box<dyn Allocation>>> {
+        let mut ledger = self.log.0.lock();
+        ledger.last_request = Some(request);
+        let allowed = 256..=self.info.max_allocation_bytes;
+        if !allowed.contains(&(request.bytes as u64)) || !request.bytes.is_multiple_of(256) {
+            return Err(ledger.fault(format!("the driver was given {request:?}")));
+        }
+        drop(ledger);
+        self.wrap(Some(request.kind), request.bytes, |bytes| {
+            self.raw.allocate(Request { bytes, ..request })
+        })
+    }
+
+    fn allocate_staging(&self, bytes: usize) -> Result<Option<Box<dyn Allocation>>> {
+        self.wrap(None, bytes, |bytes| self.raw.allocate_staging(bytes))
+    }
+
+    fn needs_mapping(&self, kind: Kind) -> bool {
+        self.raw.needs_mapping(kind)
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        (self.quirks.pages && self.raw.virtual_memory().is_some()).then_some(self)
+    }
+
+    fn queue(&self) -> Result<Box<dyn backend::Queue>> {
+        Ok(Box::new(queue::Queue::new(self.raw.queue()?, &self.log)))
+    }
+
+    fn trim(&self) {
+        self.raw.trim();
+    }
+}

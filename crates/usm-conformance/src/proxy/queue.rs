@@ -1,0 +1,119 @@
+//! A proxy's queues and fences. Work that breaks a rule never reaches the real queue.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use usm::backend::{self, Address, Gate};
+use usm::{Advice, Error, Handle, Location, Result};
+
+use super::Log;
+use super::ledger::Clock;
+
+pub(super) struct Queue {
+    raw: Box<dyn backend::Queue>,
+    log: Log,
+    index: usize,
+}
+
+impl Queue {
+    pub(super) fn new(raw: Box<dyn backend::Queue>, log: &Log) -> Self {
+        let (index, log) = (log.call().add_queue(), log.clone());
+        Self { raw, log, index }
+    }
+
+    fn note(&self, touches: &[(Range<usize>, bool)]) -> Result<()> {
+        self.log.call().enqueue(self.index, touches)
+    }
+}
+
+fn reads(at: Address, bytes: usize) -> (Range<usize>, bool) {
+    (at.ptr.addr()..at.ptr.addr() + bytes, false)
+}
+
+fn writes(at: Address, bytes: usize) -> (Range<usize>, bool) {
+    (reads(at, bytes).0, true)
+}
+
+// SAFETY: every call goes to a real queue, or fails.
+unsafe impl backend::Queue for Queue {
+    fn handle(&mut self) -> Result<Handle> {
+        self.note(&[])?;
+        self.raw.handle()
+    }
+
+    fn end_loan(&mut self) {
+        self.raw.end_loan();
+    }
+
+    unsafe fn copy(&mut self, src: Address, dst: Address, bytes: usize) -> Result<()> {
+        self.note(&[reads(src, bytes), writes(dst, bytes)])?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.raw.copy(src, dst, bytes) }
+    }
+
+    unsafe fn fill(&mut self, dst: Address, pattern: &[u8], bytes: usize) -> Result<()> {
+        self.note(&[writes(dst, bytes)])?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.raw.fill(dst, pattern, bytes) }
+    }
+
+    unsafe fn prefetch(&mut self, at: Address, bytes: usize, to: Location) -> Result<()> {
+        self.note(&[reads(at, bytes)])?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.raw.prefetch(at, bytes, to) }
+    }
+
+    unsafe fn advise(&mut self, at: Address, bytes: usize, advice: Advice) -> Result<()> {
+        self.note(&[reads(at, bytes)])?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.raw.advise(at, bytes, advice) }
+    }
+
+    fn record(&mut self) -> Result<Arc<dyn backend::Fence>> {
+        let (raw, log) = (self.raw.record()?, self.log.clone());
+        let covers = self.log.call().record(self.index);
+        Ok(Arc::new(Fence { raw, log, covers }))
+    }
+
+    fn wait(&mut self, fence: &Arc<dyn backend::Fence>) -> Result<()> {
+        let foreign = || Error::InvalidArgument("another platform's fence".into());
+        let fence: &Fence = fence.downcast().ok_or_else(foreign)?;
+        self.log.call().wait(self.index, &fence.covers);
+        self.raw.wait(&fence.raw)
+    }
+
+    fn stall(&mut self) -> Result<Gate> {
+        self.note(&[])?;
+        self.raw.stall()
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.log.call().remove_queue(self.index);
+    }
+}
+
+struct Fence {
+    raw: Arc<dyn backend::Fence>,
+    log: Log,
+    covers: Clock,
+}
+
+// SAFETY: it answers as a real fence does.
+unsafe impl backend::Fence for Fence {
+    fn is_done(&self) -> Result<bool> {
+        let is_done = self.raw.is_done()?;
+        let mut ledger = self.log.call();
+        if is_done {
+            ledger.end(&self.covers);
+        }
+        Ok(is_done)
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.raw.wait()?;
+        self.log.call().end(&self.covers);
+        Ok(())
+    }
+}

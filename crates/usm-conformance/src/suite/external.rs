@@ -1,0 +1,128 @@
+//! Foreign work is ordered by what it declares. Enqueueing any is up to each backend's own tests.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use usm::{Access, External, Kind, Queue};
+
+use crate::check::Checked;
+use crate::proxy::Quirks;
+use crate::rig::{KIB, Rig, alloc, exhaust, filled, is_all, queues};
+use crate::stall::Stall;
+
+tests! {
+    the_queue_and_the_pointers_are_lent,
+    it_waits_for_what_conflicts [Bytes],
+    what_conflicts_waits_for_it [Bytes],
+    an_unordered_use_delays_only_reuse [Bytes],
+    the_closure_may_use_queues [Bytes],
+    a_panic_leaves_the_buffers_ordered [Bytes],
+}
+
+/// Lends the queue to a closure that does not use the handle.
+fn lend<R>(
+    queue: &Queue,
+    accesses: &[Access<'_>],
+    body: impl FnOnce(External<'_>) -> R,
+) -> usm::Result<R> {
+    // SAFETY: no foreign work is enqueued, and no test here has a slice or a second thread.
+    unsafe { queue.external(accesses, body) }
+}
+
+fn the_queue_and_the_pointers_are_lent(rig: &Rig) -> Checked {
+    let queue = rig.device.queue()?;
+    for kind in Kind::ALL {
+        let (x, mut y) = (
+            alloc::<u32>(&queue, kind, 9)?,
+            alloc::<u8>(&queue, kind, 9)?,
+        );
+        let expected = [x.as_ptr().addr() + 8, y.as_ptr().addr() + 3];
+        let accesses = [Access::read(x.span(2..)?), Access::write(y.span_mut(3..)?)];
+        lend(&queue, &accesses, |lent| -> Checked {
+            check!(!lent.queue().is_null());
+            check_eq!([0, 1].map(|i| lent.ptr::<u8>(i).addr()), expected);
+            Ok(())
+        })??;
+    }
+    Ok(())
+}
+
+fn it_waits_for_what_conflicts(rig: &Rig) -> Checked {
+    let [a, b, c] = &queues(&*rig.private(Quirks::NONE)?)?;
+    let mut read = filled(a, Kind::Device, KIB, 1)?;
+    let mut written = filled(a, Kind::Device, KIB, 0)?;
+    let stall = Stall::long(a)?;
+    a.copy(&read, &mut written)?;
+    lend(b, &[Access::read(&read)], |_| ())?;
+    stall.lets_pass(&b.mark())?;
+    lend(b, &[Access::read(&written)], |_| ())?;
+    stall.holds_back(&b.mark())?;
+    lend(c, &[Access::write(&mut read)], |_| ())?;
+    stall.holds_back(&c.mark())
+}
+
+fn what_conflicts_waits_for_it(rig: &Rig) -> Checked {
+    let [a, b, c] = &queues(&*rig.private(Quirks::NONE)?)?;
+    let mut read = filled(a, Kind::Device, KIB, 1)?;
+    let written = filled(a, Kind::Device, KIB, 0)?;
+    let mut out = filled(a, Kind::Device, KIB, 0)?;
+    let stall = Stall::long(a)?;
+    let accesses = [Access::read(&read), Access::write_shared(&written)];
+    lend(a, &accesses, |_| ())?;
+    b.copy(&read, &mut out)?;
+    stall.lets_pass(&b.mark())?;
+    b.copy(&written, &mut out)?;
+    stall.holds_back(&b.mark())?;
+    c.fill(&mut read, 2)?;
+    stall.holds_back(&c.mark())
+}
+
+fn an_unordered_use_delays_only_reuse(rig: &Rig) -> Checked {
+    let [a, b] = &queues(&*rig.private(Quirks::NONE)?)?;
+    let mut x = exhaust(b, Kind::Device, 16 * KIB, 16 * KIB)?.remove(0);
+    let stall = Stall::long(a)?;
+    a.fill(&mut x, 1)?;
+    lend(b, &[Access::unordered(&x)], |_| ())?;
+    stall.lets_pass(&b.mark())?;
+    drop(stall);
+    a.finish()?;
+
+    let stall = Stall::long(a)?;
+    lend(a, &[Access::unordered(&x)], |_| ())?;
+    b.fill(&mut x, 2)?;
+    stall.lets_pass(&b.mark())?;
+    drop(stall);
+
+    let stall = Stall::brief(a)?;
+    lend(a, &[Access::unordered(&x)], |_| ())?;
+    drop(x);
+    filled(b, Kind::Device, 16 * KIB, 3)?;
+    stall.was_awaited()
+}
+
+fn the_closure_may_use_queues(rig: &Rig) -> Checked {
+    let [a, b] = &queues(&*rig.private(Quirks::NONE)?)?;
+    let x = filled(a, Kind::Device, KIB, 1)?;
+    let scratch = lend(a, &[Access::read(&x)], |_| -> Checked<_> {
+        let mut scratch = alloc(a, Kind::Device, KIB)?;
+        lend(a, &[Access::write(&mut scratch)], |_| ())?;
+        a.copy(&x, &mut scratch)?;
+        is_all(b, &scratch, 1)?;
+        b.fill(&mut scratch, 2)?;
+        Ok(scratch)
+    })??;
+    is_all(a, &scratch, 2)
+}
+
+fn a_panic_leaves_the_buffers_ordered(rig: &Rig) -> Checked {
+    let queue = rig.private(Quirks::NONE)?.queue()?;
+    let mut x = filled(&queue, Kind::Device, KIB, 1)?;
+    let stall = Stall::long(&queue)?;
+    let accesses = [Access::write(&mut x)];
+    // Unlike `panic!`, this prints nothing.
+    let panics = || lend(&queue, &accesses, |_| resume_unwind(Box::new(())));
+    check!(catch_unwind(AssertUnwindSafe(panics)).is_err());
+    stall.holds_back(&x.ready())?;
+    drop(stall);
+    queue.fill(&mut x, 2)?;
+    is_all(&queue, &x, 2)
+}
