@@ -95,7 +95,10 @@ unsafe impl Device for ClDevice {
     }
 
     fn allocate(&self, request: Request) -> Result<Option<Box<dyn Allocation>>> {
-        boxed(self.memory(request))
+        let largest = self.info.max_allocation_bytes;
+        boxed(Memory::aligned(request, largest, |request| {
+            self.memory(request)
+        }))
     }
 
     fn allocate_staging(&self, bytes: usize) -> Result<Option<Box<dyn Allocation>>> {

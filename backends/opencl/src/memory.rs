@@ -12,6 +12,9 @@ use usm_core::{Allocation, Kind, MapAccess, Request, Result};
 use crate::driver::{Buffer, CommandQueue, call, create, invoke, missing, warn_on};
 use crate::platform::Platform;
 
+/// What `usm` aligns every buffer to.
+const ALIGNMENT: usize = 256;
+
 /// The start of a driver allocation.
 #[derive(Clone, Copy)]
 struct Start(NonNull<c_void>);
@@ -24,6 +27,8 @@ unsafe impl Sync for Start {}
 /// A USM or SVM allocation, as its platform's mechanism has it.
 pub(crate) struct Memory {
     start: Start,
+    /// The unused bytes from `start` to the address that `usm` sees.
+    offset: usize,
     request: Request,
     platform: Arc<Platform>,
     /// The queue to map on, if the CPU needs a mapping.
@@ -31,6 +36,26 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
+    /// Serves a request through `allocate` at a multiple of 256, so that the pool can use every byte
+    /// it counts. GPUs align that far by themselves. CPU runtimes refuse or ignore such an alignment,
+    /// and are asked again for a little more, unless that is past the `largest` allocation.
+    pub(crate) fn aligned(
+        request: Request,
+        largest: u64,
+        allocate: impl Fn(Request) -> Result<Option<Self>>,
+    ) -> Result<Option<Self>> {
+        let gap = |memory: &Self| memory.start.0.addr().get().wrapping_neg() % ALIGNMENT;
+        let bytes = request.bytes.saturating_add(ALIGNMENT);
+        match allocate(request)? {
+            Some(memory) if gap(&memory) > 0 && bytes as u64 <= largest => drop(memory),
+            exact => return Ok(exact),
+        }
+        Ok(allocate(Request { bytes, ..request })?.map(|mut memory| {
+            (memory.offset, memory.request) = (gap(&memory), request);
+            memory
+        }))
+    }
+
     /// Serves a request with Intel USM of the `backing` kind.
     pub(crate) fn usm(
         platform: &Arc<Platform>,
@@ -69,6 +94,7 @@ impl Memory {
     ) -> Option<Self> {
         Some(Self {
             start: Start(NonNull::new(start)?),
+            offset: 0,
             request,
             platform: platform.clone(),
             mapper,
@@ -92,7 +118,8 @@ impl Drop for Memory {
 // SAFETY: the driver made the range, and it is freed only on drop.
 unsafe impl Allocation for Memory {
     fn address(&self) -> NonNull<u8> {
-        self.start.0.cast()
+        // SAFETY: the allocation was made long enough for the offset.
+        unsafe { self.start.0.cast().add(self.offset) }
     }
 
     fn size(&self) -> usize {
@@ -111,8 +138,12 @@ unsafe impl Allocation for Memory {
             MapAccess::Read => CL_MAP_READ,
             MapAccess::Write => CL_MAP_READ | CL_MAP_WRITE,
         };
-        let (queue, start, bytes) = (mapper.raw(), self.start.0.as_ptr(), self.size());
-        // SAFETY: the range is this whole allocation, which the caller says is not mapped.
+        let (queue, start, bytes) = (
+            mapper.raw(),
+            self.start.0.as_ptr(),
+            self.offset + self.size(),
+        );
+        // SAFETY: the range is within this allocation, which the caller says is not mapped.
         unsafe {
             call!(clEnqueueSVMMap(
                 queue,
