@@ -19,7 +19,9 @@ pub(crate) fn describe(agent: &Agent) -> DeviceInfo {
     let isa = name.clone().filter(|_| is_gpu);
     let memory = agent.pool(Grain::Coarse).or(agent.pool(Grain::Fine));
     let has = |which| runtime.info(which) == Ok(1u8);
-    let (shared_memory, mechanism) = if !has(SystemInfo::HSA_AMD_SYSTEM_INFO_SVM_SUPPORTED) {
+    let (shared_memory, mechanism) = if agent.device_type == DeviceType::Cpu {
+        (SharedMemory::Unified, "memory pools")
+    } else if !has(SystemInfo::HSA_AMD_SYSTEM_INFO_SVM_SUPPORTED) {
         (SharedMemory::Pinned, "memory pools, no SVM")
     } else if has(SystemInfo::HSA_AMD_SYSTEM_INFO_SVM_ACCESSIBLE_BY_DEFAULT) {
         (SharedMemory::Migrating, "memory pools, SVM with XNACK")
@@ -53,7 +55,7 @@ pub(crate) fn describe(agent: &Agent) -> DeviceInfo {
         pci_address: pci_address(agent).ok().filter(|_| is_gpu),
         mechanism: mechanism.into(),
         shared_memory,
-        max_fill_pattern: size_of::<Pattern>(),
+        max_fill_pattern: if is_gpu { size_of::<Pattern>() } else { 0 },
         pools: agent.pools.iter().map(|pool| pool.info.clone()).collect(),
         details,
         ..DeviceInfo::default()
