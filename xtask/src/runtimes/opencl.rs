@@ -22,11 +22,11 @@ pub(super) fn runtimes() -> Vec<Runtime> {
         Runtime::new("pocl", "PoCL 3.1: fine-grained SVM", || {
             Ok(expect(FINE, pocl()?))
         }),
-        Runtime::new(
-            "pocl-coarse",
-            "PoCL 3.1, held to coarse-grained SVM",
-            || Ok(expect(COARSE, pocl()?).env("USM_OPENCL_MECHANISM", "coarse")),
-        ),
+        Runtime::new("pocl-coarse", "PoCL 3.1: two devices, coarse SVM", || {
+            Ok(expect(COARSE, pocl()?)
+                .env("POCL_DEVICES", "pthread pthread")
+                .env("USM_OPENCL_MECHANISM", "coarse"))
+        }),
         Runtime::new("pocl7", "PoCL 7.1: Intel USM", || Ok(expect(USM, pocl7()?))),
         Runtime::new("intel-cpu", "Intel's CPU runtime 2026.2: Intel USM", || {
             Ok(expect(USM, intel_cpu()?))
