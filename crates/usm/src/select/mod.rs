@@ -139,7 +139,16 @@ impl Catalogue {
             .excluded
             .iter()
             .partition(|term| term.index.is_some());
-        let nth = |term: &Term| self.matching(term, &whole).nth(term.index?);
+        let nth = |term: &Term| {
+            let (index, mut devices) = (term.index?, self.matching(term, &whole));
+            if term.backend.is_none() {
+                return devices.nth(index);
+            }
+            // A backend's own order, so that `backend:ordinal` always selects that device.
+            let mut devices: Vec<_> = devices.collect();
+            devices.sort_by_key(|device| device.0.ordinal);
+            devices.into_iter().nth(index)
+        };
         let is_allowed = |device: &Device| {
             let may_be_it =
                 |term: &&Term| term.admits(device.backend(), device.raw().info().device_type);
