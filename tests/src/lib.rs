@@ -1,5 +1,8 @@
 //! What the test programs share.
 
+#[cfg(doctest)]
+mod misuse;
+
 use usm::Device;
 use usm_conformance::{Need, Runner};
 
