@@ -1,5 +1,6 @@
 //! Development tasks, run as `cargo xtask`.
 
+mod bench;
 mod cargo;
 mod job;
 mod runtimes;
@@ -33,6 +34,8 @@ enum Task {
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
+    /// Time usm beside its peers, fetching them if need be
+    Bench(bench::Bench),
     /// Regenerate the -sys crates from their pinned headers
     Bindings {
         /// Write nothing, and fail if a committed file differs
@@ -48,6 +51,7 @@ fn main() -> Result<ExitCode> {
             let setup = runtimes::find(&runtime)?.set_up()?;
             hand_over(setup.command(&command[0]).args(&command[1..]))
         }
+        Task::Bench(bench) => bench.run(),
         Task::Bindings { check } => {
             let mut generator = Command::new(cargo::product("xtask-bindings")?);
             generator.current_dir(cargo::root());

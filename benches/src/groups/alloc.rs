@@ -1,0 +1,44 @@
+//! Device memory beside PyTorch's caching allocator, RMM's pools and the driver's.
+
+use anyhow::Result;
+use usm::kind;
+
+use super::time;
+use crate::Bench;
+use crate::allocator::Usm;
+use crate::peers::cuda::{CudaPool, Gpu};
+use crate::peers::shared;
+use crate::peers::shim::Shim;
+use crate::table::Table;
+use crate::timing::Load;
+
+pub(super) fn run(bench: &Bench) -> Result<Vec<Table>> {
+    let eight = |streams| Load {
+        threads: 8,
+        streams,
+        ..Load::MIXED
+    };
+    let loads = &[Load::PAIR, Load::MIXED, eight(8), eight(1)];
+    let rows = [
+        "4 KiB",
+        "Mixed",
+        "Mixed, 8 threads, a queue each",
+        "Mixed, 8 threads, one queue",
+    ];
+    let mut table = Table::new("Allocate and free: ns per pair, on each thread", rows);
+    table.note("Mixed: 1,000 live blocks a thread, log-uniform from 256 B to 16 MiB, a random one replaced.");
+    let ours = time(loads, &Usm::<kind::Device>::on(&bench.device))?;
+    table.column("usm", ours);
+
+    let gpu = Gpu::of(&bench.device);
+    let torch = |gpu| Shim::open(gpu, shared(&bench.peers.shims()?.torch)?, c"");
+    let rmm = |gpu, mode| Shim::open(gpu, shared(&bench.peers.shims()?.rmm)?, mode);
+    let gpu = || shared(&gpu);
+    table.peer("PyTorch", gpu().and_then(|gpu| time(loads, &torch(gpu)?)));
+    for (name, mode) in [("RMM pool", c"pool"), ("RMM arena", c"arena")] {
+        table.peer(name, gpu().and_then(|gpu| time(loads, &rmm(gpu, mode)?)));
+    }
+    let driver = gpu().and_then(|gpu| time(loads, &CudaPool::open(gpu)?));
+    table.peer("cuMemAllocAsync", driver);
+    Ok(vec![table.with_speedup()])
+}

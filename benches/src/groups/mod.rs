@@ -1,0 +1,53 @@
+//! The groups of measurements. Each is a module with a `run`, and a variant of [`Group`].
+
+mod alloc;
+mod calls;
+mod dpctl;
+pub(crate) mod footprint;
+mod million;
+mod umf;
+mod warm;
+
+use anyhow::Result;
+
+use crate::Bench;
+use crate::allocator::Allocator;
+use crate::table::Table;
+use crate::timing::Load;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub(crate) enum Group {
+    /// Allocating and freeing beside PyTorch, RMM and cuMemAllocAsync
+    Alloc,
+    /// Allocating and freeing with a million live blocks
+    Million,
+    /// Small copies and fills beside the CUDA driver's own calls
+    Calls,
+    /// Allocating each kind on the device beside `native`
+    Warm,
+    /// `native` beside UMF's pools
+    Umf,
+    /// Shared memory beside dpctl, on Intel's CPU runtime
+    Dpctl,
+    /// The memory that traces take, beside CUDA's pool and PyTorch
+    Footprint,
+}
+
+impl Group {
+    pub(crate) fn run(self, bench: &Bench) -> Result<Vec<Table>> {
+        match self {
+            Self::Alloc => alloc::run(bench),
+            Self::Million => million::run(bench),
+            Self::Calls => calls::run(bench),
+            Self::Warm => warm::run(bench),
+            Self::Umf => umf::run(bench),
+            Self::Dpctl => dpctl::run(bench),
+            Self::Footprint => footprint::run(bench),
+        }
+    }
+}
+
+/// A figure for each load.
+fn time(loads: &[Load], allocator: &impl Allocator) -> Result<Vec<f64>> {
+    loads.iter().map(|load| load.time(allocator)).collect()
+}
