@@ -1,9 +1,11 @@
-//! Size classes for small blocks: steps of [`UNIT`] up to 4 KiB, then eight to each doubling.
+//! Size classes for small blocks: steps of [`UNIT`] up to 8 KiB, then sixteen to each doubling.
 
 use crate::UNIT;
 
+const STEPS: usize = 16;
+
 /// The size of the largest class.
-pub const MAX_BYTES: u64 = 64 << 10;
+pub const MAX_BYTES: u64 = 256 << 10;
 
 /// The number of classes.
 pub const COUNT: usize = of(MAX_BYTES) + 1;
@@ -12,15 +14,15 @@ pub const COUNT: usize = of(MAX_BYTES) + 1;
 #[inline]
 pub const fn of(bytes: u64) -> usize {
     let last_unit = bytes.wrapping_sub(1) / UNIT;
-    let shift = (last_unit | 8).ilog2() - 3;
-    (shift as usize * 8) + (last_unit >> shift) as usize
+    let shift = (last_unit | STEPS as u64).ilog2() - STEPS.ilog2();
+    (shift as usize * STEPS) + (last_unit >> shift) as usize
 }
 
 /// The size of a class.
 #[inline]
 pub const fn bytes(class: usize) -> u64 {
-    let shift = (class / 8).saturating_sub(1);
-    ((class - shift * 8 + 1) << shift) as u64 * UNIT
+    let shift = (class / STEPS).saturating_sub(1);
+    ((class - shift * STEPS + 1) << shift) as u64 * UNIT
 }
 
 #[cfg(test)]
@@ -33,7 +35,7 @@ mod tests {
             let class = of(size);
             assert!(class < COUNT && bytes(class) >= size);
             assert!(class == 0 || bytes(class - 1) < size);
-            assert!(bytes(class) - size < UNIT.max(size / 8 + 1));
+            assert!(bytes(class) - size < UNIT.max(size / 16 + 1));
         }
     }
 

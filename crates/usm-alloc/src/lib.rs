@@ -1,6 +1,6 @@
 //! Where `usm`'s pool puts things, as plain integers: no device, no pointers, no unsafe code.
 //!
-//! A request is rounded up to [`UNIT`] bytes, or by less than an eighth to a [size class](class)
+//! A request is rounded up to [`UNIT`] bytes, or by less than a sixteenth to a [size class](class)
 //! if it is small. [`Ranges`] finds it a place in constant time, in a free range that is at most
 //! 1/32 larger than the best one, and gives the rest of that range back. When no range is large
 //! enough, [`pages`] picks scattered free pages to be mapped side by side.

@@ -187,7 +187,7 @@ impl Ranges {
 
     /// Takes the first `size` bytes of a free range, under the same name, and returns their
     /// address and number.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, id: Id, size: u64, owner: u64) -> (u64, u64) {
         let Node {
             value: number,
@@ -239,7 +239,7 @@ impl Ranges {
     }
 
     /// Frees a taken range, and returns the free range that it is now part of.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, id: Id, colour: Colour, mut number: u64) -> Id {
         let mut id = id.0;
         let Node {

@@ -18,7 +18,7 @@ pub(super) enum Zone {
 impl Zone {
     pub(super) const BOTH: [Zone; 2] = [Zone::Small, Zone::Large];
     /// The largest block of the small zone.
-    pub(super) const SPLIT: u64 = 1 << 20;
+    pub(super) const SPLIT: u64 = usm_alloc::class::MAX_BYTES;
 
     #[inline]
     pub(super) fn of(size: u64) -> Self {

@@ -52,7 +52,7 @@ impl std::ops::IndexMut<Zone> for Free {
 impl Free {
     pub(super) fn new() -> Self {
         Self {
-            zones: [Ranges::new(4 << 10), Ranges::new(Zone::SPLIT)],
+            zones: [Ranges::new(4 << 10), Ranges::new(1 << 20)],
             home: None,
             lines: Vec::new(),
             streak: (None, 0),

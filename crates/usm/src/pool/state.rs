@@ -129,7 +129,7 @@ impl State {
     }
 
     /// Takes a block with the least alignment in constant time.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self, want: Want) -> Option<&'static Block> {
         if let Some(block) = self
             .cache
@@ -176,6 +176,13 @@ impl State {
         from: Id,
         start: u64,
     ) -> &'static Block {
+        // A cached block would keep its large neighbours from merging.
+        let class = if zone == Zone::Small {
+            want.class
+        } else {
+            NO_CLASS
+        };
+        let want = Want { class, ..want };
         let block = self.spare.pop_or_new();
         let (id, number) = self.free[zone].take_at(from, start, want.size, block.key());
         self.hand_out(block, want, Origin::Range(zone, id), start, number)
