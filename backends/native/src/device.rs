@@ -8,7 +8,7 @@ use usm_core::{
     SharedMemory, VirtualMemory,
 };
 
-use crate::memory::{Budget, HUGE_PAGE, Mapping};
+use crate::memory::{Budget, HUGE_PAGE, Memory};
 use crate::queue::{MAX_PATTERN, NativeQueue};
 
 pub(crate) struct NativeDevice {
@@ -55,7 +55,7 @@ impl NativeDevice {
             warp_width: Some(1),
             address_bits: usize::BITS,
             driver_version: env!("CARGO_PKG_VERSION").into(),
-            mechanism: "anonymous mappings".into(),
+            mechanism: "ordinary memory".into(),
             shared_memory: SharedMemory::Unified,
             max_fill_pattern: MAX_PATTERN,
             pools: vec![MemoryPool {
@@ -101,7 +101,7 @@ unsafe impl Device for NativeDevice {
     }
 
     fn allocate(&self, request: Request) -> Result<Option<Box<dyn Allocation>>> {
-        Ok(Mapping::new(request, &self.budget)?.map(|mapping| Box::new(mapping) as _))
+        Ok(Memory::new(request, &self.budget)?.map(|memory| Box::new(memory) as _))
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {

@@ -1,5 +1,6 @@
-//! Anonymous mappings as allocations.
+//! Ordinary memory as allocations.
 
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::ErrorKind;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use memmap2::{MmapMut, MmapRaw};
 use usm_core::{Allocation, Error, Kind, Request, Result};
 
-/// Allocations of this size or more start on such a boundary, as a GPU driver's do.
+/// Allocations that are a multiple of this size start on such a boundary, as a GPU driver's do.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// The bytes not yet granted. The system would grant more than it has, and kill the process later.
@@ -39,33 +40,75 @@ impl Drop for Grant {
     }
 }
 
-pub(crate) struct Mapping {
-    map: MmapRaw,
-    /// Where the allocation starts in `map`.
+/// Zeroed bytes from the system.
+enum Bytes {
+    Mapped(MmapRaw),
+    /// From the C heap, where valgrind sees each block.
+    Heap(NonNull<u8>, Layout),
+}
+
+// SAFETY: the pointer is only handed out and freed, which any thread may do.
+unsafe impl Send for Bytes {}
+// SAFETY: as above.
+unsafe impl Sync for Bytes {}
+
+impl Bytes {
+    fn mapped(len: usize) -> Result<Option<Self>> {
+        match MmapMut::map_anon(len) {
+            Ok(map) => Ok(Some(Self::Mapped(map.into()))),
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+            Err(error) => Err(os_error("mmap", &error)),
+        }
+    }
+
+    fn heap(len: usize) -> Option<Self> {
+        // With a larger alignment the system would write the zeros instead of mapping them.
+        let layout = Layout::from_size_align(len, 1).ok()?;
+        // SAFETY: the length includes padding, so it is not 0.
+        NonNull::new(unsafe { System.alloc_zeroed(layout) }).map(|ptr| Self::Heap(ptr, layout))
+    }
+
+    fn start(&self) -> *mut u8 {
+        match self {
+            Self::Mapped(map) => map.as_mut_ptr(),
+            Self::Heap(ptr, _) => ptr.as_ptr(),
+        }
+    }
+}
+
+impl Drop for Bytes {
+    fn drop(&mut self) {
+        if let Self::Heap(ptr, layout) = *self {
+            // SAFETY: `heap` allocated it with this layout.
+            unsafe { System.dealloc(ptr.as_ptr(), layout) };
+        }
+    }
+}
+
+pub(crate) struct Memory {
+    bytes: Bytes,
+    /// Where the allocation starts in `bytes`.
     offset: usize,
     request: Request,
     _grant: Grant,
 }
 
-impl Mapping {
+impl Memory {
     pub(crate) fn new(request: Request, budget: &Arc<Budget>) -> Result<Option<Self>> {
         let Some(grant) = Grant::new(budget, request.bytes as u64) else {
             return Ok(None);
         };
-        let align = if request.bytes >= HUGE_PAGE {
-            HUGE_PAGE
+        let is_pages = request.bytes.is_multiple_of(HUGE_PAGE);
+        let align = if is_pages { HUGE_PAGE } else { 256 };
+        let len = request.bytes.saturating_add(align - 1);
+        let bytes = if is_pages {
+            Bytes::mapped(len)?
         } else {
-            1
+            Bytes::heap(len)
         };
-        let map = match MmapMut::map_anon(request.bytes.saturating_add(align - 1)) {
-            Ok(map) => MmapRaw::from(map),
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(None),
-            Err(error) => return Err(os_error("mmap", &error)),
-        };
-        let offset = map.as_ptr().align_offset(align);
-        Ok(Some(Self {
-            map,
-            offset,
+        Ok(bytes.map(|bytes| Self {
+            offset: bytes.start().align_offset(align),
+            bytes,
             request,
             _grant: grant,
         }))
@@ -83,11 +126,11 @@ pub(crate) fn os_error(call: &'static str, error: &std::io::Error) -> Error {
     )
 }
 
-// SAFETY: a private mapping is zeroed by the system, overlaps nothing and lives as long as `map`.
-unsafe impl Allocation for Mapping {
+// SAFETY: the memory is zeroed, overlaps nothing and lives as long as `bytes`.
+unsafe impl Allocation for Memory {
     fn address(&self) -> NonNull<u8> {
-        // SAFETY: a mapping is not at address 0, and it was made long enough for the offset.
-        unsafe { NonNull::new_unchecked(self.map.as_mut_ptr().add(self.offset)) }
+        // SAFETY: it is not at address 0, and it was made long enough for the offset.
+        unsafe { NonNull::new_unchecked(self.bytes.start().add(self.offset)) }
     }
 
     fn size(&self) -> usize {

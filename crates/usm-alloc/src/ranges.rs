@@ -339,6 +339,15 @@ impl Ranges {
             .filter(move |range| range.size >= size)
     }
 
+    /// The owner of each taken range.
+    pub fn owners(&self) -> impl Iterator<Item = u64> {
+        let taken = self
+            .nodes
+            .iter()
+            .filter(|node| node.colour == TAKEN && node.units != 0);
+        taken.map(|node| node.value)
+    }
+
     /// The size of the largest free range of this colour, to within 1/32, or 0.
     pub fn largest(&self, colour: Colour) -> u64 {
         let head = self

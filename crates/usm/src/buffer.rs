@@ -3,6 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
@@ -89,6 +90,16 @@ impl<T: Pod, K> Buffer<T, K> {
         Device(self.memory.device())
     }
 
+    /// Its label in [reports](Device::report). The halves of a split buffer have one between them.
+    pub fn label(&self) -> Option<Arc<str>> {
+        self.memory.label()
+    }
+
+    /// Gives it a label, in place of any earlier one.
+    pub fn set_label(&mut self, label: impl Into<Arc<str>>) {
+        self.memory.set_label(label.into());
+    }
+
     /// A part of it, for reading.
     #[inline]
     pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_, T, K>> {
@@ -150,6 +161,9 @@ impl<T: Pod, K> Buffer<T, K> {
         let queue = self.device().queue()?;
         let mut copy = queue.alloc_in(self.memory.pool(), part.len(), 1)?;
         queue.copy(part, &mut copy)?;
+        if let Some(label) = self.label() {
+            copy.set_label(label);
+        }
         Ok(copy)
     }
 

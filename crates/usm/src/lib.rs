@@ -28,6 +28,7 @@
 
 mod buffer;
 mod device;
+mod insight;
 mod order;
 mod pool;
 mod queue;
@@ -39,6 +40,7 @@ mod sync;
 pub use buffer::{AnyBuffer, AnyKind, Buffer, DeviceBuffer, HostBuffer, Rejected, SharedBuffer};
 pub use bytemuck::{Pod, Zeroable};
 pub use device::{Device, Stats};
+pub use insight::{Report, Usage};
 pub use order::Mark;
 pub use pool::{PointerInfo, pointer_info, pointer_kind};
 pub use queue::{Access, External, Options, Queue, Stall};

@@ -4,6 +4,7 @@ use std::env::VarError;
 
 use bytesize::ByteSize;
 
+use crate::insight::trace::{self, Trace};
 use crate::{Error, Kind, Result};
 
 /// A bound on the reserved memory of one kind.
@@ -18,6 +19,8 @@ enum Limit {
 pub(crate) struct Settings {
     /// Whether device memory is built from pages where the device can.
     pub(crate) pages: bool,
+    pub(crate) debug: bool,
+    pub(crate) trace: Option<&'static Trace>,
     limits: [Option<Limit>; 3],
 }
 
@@ -41,6 +44,14 @@ fn parsed<T>(
     variable(name)?
         .map(|value| parse(&value.to_lowercase()).ok_or_else(|| refuse(&value)))
         .transpose()
+}
+
+fn parse_switch(text: &str) -> Option<bool> {
+    match text {
+        "1" | "true" | "on" | "yes" => Some(true),
+        "0" | "false" | "off" | "no" => Some(false),
+        _ => None,
+    }
 }
 
 fn parse_limit(text: &str) -> Option<Limit> {
@@ -71,6 +82,11 @@ impl Settings {
         };
         Ok(Self {
             pages: parsed("USM_POOL", "`pages` or `slabs`", is_pages)?.unwrap_or(true),
+            debug: parsed("USM_DEBUG", "1 or 0", parse_switch)?.unwrap_or(false),
+            trace: std::env::var_os("USM_TRACE")
+                .filter(|path| !path.is_empty())
+                .map(|path| trace::open(path.as_ref()))
+                .transpose()?,
             limits: [
                 limit("USM_HOST_LIMIT")?,
                 limit("USM_DEVICE_LIMIT")?,

@@ -15,7 +15,8 @@ use crate::{Buffer, Error, HostAccessible, Result};
 #[derive(Clone, Copy)]
 pub(crate) struct Bytes<'a> {
     pub(crate) memory: &'a Memory,
-    offset: usize,
+    /// It wraps for the guard before a buffer.
+    pub(crate) offset: usize,
     pub(crate) len: usize,
 }
 

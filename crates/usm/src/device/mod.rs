@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub(crate) use self::state::DeviceState;
 use crate::settings::{self, Settings};
 use crate::sync::{self, fork};
-use crate::{DeviceInfo, Handle, Kind, OutOfMemory, Queue, Result, select};
+use crate::{DeviceInfo, Handle, Kind, OutOfMemory, Queue, Report, Result, select};
 
 /// One device of one backend, with its pools of memory.
 ///
@@ -118,6 +118,21 @@ impl Device {
     /// The state of the memory of one kind. All figures are 0 in a forked child.
     pub fn stats(&self, kind: Kind) -> Stats {
         fork::check().map_or_else(|_| Stats::default(), |()| self.0.stats(kind))
+    }
+
+    /// The live buffers by kind and label. It takes time in proportion to their number.
+    ///
+    /// ```
+    /// # let device = usm::Device::from_env()?;
+    /// let mut weights: usm::DeviceBuffer<f32> = device.queue()?.alloc(1000)?;
+    /// weights.set_label("weights");
+    /// let report = device.report();
+    /// assert_eq!((report.usage[0].label.as_deref(), report.usage[0].bytes), (Some("weights"), 4000));
+    /// println!("{report}");
+    /// # Ok::<(), usm::Error>(())
+    /// ```
+    pub fn report(&self) -> Report {
+        fork::check().map_or_else(|_| Report::default(), |()| Report::new(self.0))
     }
 
     /// Bounds the memory reserved for one kind; `u64::MAX` is no bound. If more is reserved now,

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use usm_core::OutOfMemory;
 
 use super::Stats;
+use crate::insight::debug;
 use crate::order::Line;
 use crate::pool::{Account, Flavour, Pool};
 use crate::settings::Settings;
@@ -46,7 +47,7 @@ impl DeviceState {
         settings: Settings,
         is_listed: bool,
     ) -> &'static Self {
-        forever(Self {
+        let device = forever(Self {
             ordinal: raw.info().ordinal,
             accounts: Kind::ALL
                 .map(|kind| Account::new(settings.limit(kind, raw.info().memory_bytes))),
@@ -60,7 +61,11 @@ impl DeviceState {
             lines: Mutex::default(),
             enabled_peers: Mutex::default(),
             handler: Mutex::default(),
-        })
+        });
+        if device.settings.debug {
+            debug::watch_for_leaks(device);
+        }
+        device
     }
 
     /// The filter that selects it, such as `cuda:0`.
@@ -92,7 +97,7 @@ impl DeviceState {
             })
     }
 
-    fn pools(&self, kind: Kind) -> Vec<&'static Pool> {
+    pub(crate) fn pools(&self, kind: Kind) -> Vec<&'static Pool> {
         self.pools
             .lock()
             .iter()

@@ -39,7 +39,7 @@ impl Arena {
     pub(super) fn new(pool: &'static Pool) -> Self {
         Self {
             pool,
-            state: Biased::new(State::new(pool.is_whole())),
+            state: Biased::new(State::new(pool.is_whole()), !pool.is_observed()),
             inbox: Inbox::default(),
             backing: Mutex::default(),
         }
@@ -69,10 +69,19 @@ impl Arena {
 
     /// Takes back the block of a dropped buffer, without waiting for anything.
     #[inline(always)]
-    pub(super) fn free(&self, block: &'static Block) {
+    pub(super) fn free(&'static self, block: &'static Block) {
         match self.state.lock_as_owner() {
             Some(mut state) => state.free(block),
-            None => self.inbox.push(block),
+            None => self.free_from_afar(block),
+        }
+    }
+
+    #[inline(never)]
+    fn free_from_afar(&'static self, block: &'static Block) {
+        if self.pool.is_observed() {
+            self.free_observed(block)
+        } else {
+            self.inbox.push(block)
         }
     }
 
@@ -193,11 +202,9 @@ impl Arena {
         let state = self.lock();
         let block = match place {
             Place::Region(zone, region) => match state.free[zone].find(region, address)?.state {
-                // SAFETY: a range's owner is a block's key, or 0 for pieces and pages in passing.
-                usm_alloc::State::Taken { owner } if owner != 0 => unsafe {
-                    Block::from_key(owner)
-                },
-                _ => return None,
+                // SAFETY: it is the owner of a range.
+                usm_alloc::State::Taken { owner } => unsafe { Block::from_owner(owner) }?,
+                usm_alloc::State::Free { .. } => return None,
             },
             Place::View => state.stitches.range(..=address).next_back()?.1.block,
         };

@@ -45,6 +45,8 @@ pub(super) enum Origin {
 
 /// The `class` of a block that is never cached.
 pub(super) const NO_CLASS: u8 = u8::MAX;
+/// The `class` of a block that has a label, and is never cached either.
+pub(super) const LABELLED: u8 = NO_CLASS - 1;
 
 /// One cache line. Apart from `uses` and `next`, it changes only under its arena's lock and while
 /// no buffer has it; the fields are atomic so that a plain reference can be shared.
@@ -112,19 +114,30 @@ impl Block {
         self.class.load(Relaxed).into()
     }
 
+    pub(super) fn set_class(&self, class: u8) {
+        self.class.store(class, Relaxed);
+    }
+
+    /// Moves its start further into its range.
+    pub(super) fn advance(&self, bytes: u64) {
+        self.address.fetch_add(bytes, Relaxed);
+    }
+
     /// A number that names the block, such as the owner of its range.
     #[inline]
     pub(super) fn key(&'static self) -> u64 {
         std::ptr::from_ref(self).expose_provenance() as u64
     }
 
+    /// The block that has taken a range, unless that is a piece or a page in passing.
+    ///
     /// # Safety
     ///
-    /// `key` came from [`Block::key`].
+    /// `owner` is the owner of a range of an arena, which is always a block's key or 0.
     #[inline]
-    pub(super) unsafe fn from_key(key: u64) -> &'static Self {
-        // SAFETY: the key is the exposed address of a block that is never freed.
-        unsafe { &*std::ptr::with_exposed_provenance(key as usize) }
+    pub(super) unsafe fn from_owner(owner: u64) -> Option<&'static Self> {
+        // SAFETY: a key is the exposed address of a block that is never freed.
+        unsafe { std::ptr::with_exposed_provenance::<Self>(owner as usize).as_ref() }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The untyped memory of one buffer.
 
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 
 use usm_core::{Address, MapAccess};
 
@@ -108,6 +109,17 @@ impl Memory {
         // SAFETY: the CPU's conflicts were waited for. A mapping for writing lasts only as long as
         // an exclusive borrow, and one for reading is ended only for a write, which needs one.
         unsafe { slab.remap(access) }
+    }
+
+    pub(crate) fn label(&self) -> Option<Arc<str>> {
+        fork::check().ok()?;
+        self.arena.lock().label(self.block).cloned()
+    }
+
+    pub(crate) fn set_label(&self, label: Arc<str>) {
+        if fork::check().is_ok() {
+            self.arena.lock().set_label(self.block, label);
+        }
     }
 
     /// Two parts that are ordered separately. `at` is at most the length, and it is not mapped.

@@ -11,6 +11,7 @@ mod block;
 mod free;
 mod lookup;
 mod memory;
+mod observed;
 mod pages;
 mod registry;
 mod shortage;
@@ -19,6 +20,7 @@ mod state;
 mod views;
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
@@ -87,11 +89,13 @@ impl Pool {
 
     /// Whether each block is a whole driver allocation.
     fn is_whole(&self) -> bool {
-        self.is_mapped || self.flavour.dedicated
+        self.is_mapped || self.flavour.dedicated || self.device.settings.debug
     }
 
     fn virtual_memory(&self) -> Option<&'static dyn VirtualMemory> {
-        let suits = self.flavour == Flavour::from(Kind::Device) && self.device.settings.pages;
+        let suits = self.flavour == Flavour::from(Kind::Device)
+            && self.device.settings.pages
+            && !self.is_whole();
         suits.then(|| self.device.raw.virtual_memory()).flatten()
     }
 
@@ -119,20 +123,31 @@ impl Pool {
         align: usize,
     ) -> Result<Memory> {
         fork::check()?;
-        let (len, align) = (len as u64, align as u64);
-        let lane = &self.lanes[thread::enrol().map_or(0, |me| me.lane())];
-        let arena = lane.get().unwrap_or_else(|| self.assign(lane, false));
         if len == 0 {
-            return Ok(Memory {
-                block: arena.empty_block(align),
-                arena,
-            });
+            let arena = self.lane().1;
+            let block = arena.empty_block(align as u64);
+            return Ok(Memory { block, arena });
         }
-        let want = Want::new(line, len, align);
+        let want = Want::new(line, len as u64, align as u64);
+        if self.is_observed() {
+            self.allocate_observed(want)
+        } else {
+            self.place(want)
+        }
+    }
+
+    /// This thread's lane and its arena.
+    fn lane(&'static self) -> (&'static Link<Arena>, &'static Arena) {
+        let lane = &self.lanes[thread::enrol().map_or(0, |me| me.lane())];
+        (lane, lane.get().unwrap_or_else(|| self.assign(lane, false)))
+    }
+
+    fn place(&'static self, want: Want) -> Result<Memory> {
+        let (lane, arena) = self.lane();
         let (mut state, lost) = arena.state.lock_timed();
         arena.collect(&mut state);
-        let block = match len {
-            ..=MAX_SIZE if align == UNIT => state.take(want),
+        let block = match want.size {
+            ..=MAX_SIZE if want.align == UNIT => state.take(want),
             ..=MAX_SIZE => state.search(want, Zone::of(want.size)),
             _ => None,
         };
@@ -146,7 +161,7 @@ impl Pool {
         };
         let memory = Memory { block, arena };
         if is_cramped {
-            arena.make_room(line);
+            arena.make_room(want.line);
         }
         Ok(memory)
     }
@@ -197,6 +212,16 @@ impl Pool {
             .iter()
             .map(|arena| arena.release())
             .fold(Ok(()), Result::and)
+    }
+
+    /// Calls `visit` with the length and the label of each live buffer.
+    pub(crate) fn for_each_live(&self, mut visit: impl FnMut(u64, Option<&Arc<str>>)) {
+        for arena in self.arenas() {
+            let state = arena.lock();
+            for block in state.blocks().filter(|block| block.len() > 0) {
+                visit(block.len(), state.label(block));
+            }
+        }
     }
 
     /// Adds this pool's share of the figures that arenas keep.

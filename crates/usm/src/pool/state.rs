@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use usm_alloc::pages::Piece;
 use usm_alloc::{Colour, Id, Range, UNIT, class};
 
-use super::block::{Block, NO_CLASS, Origin, Stack, Zone};
+use super::block::{Block, LABELLED, NO_CLASS, Origin, Stack, Zone};
 use super::free::{COMMON, Free};
 use super::views::View;
 use crate::order::{Line, Mode, Stamp, Stamps};
@@ -44,6 +44,16 @@ impl Want {
         }
     }
 
+    /// The same request with so many bytes before and after it, and no cache.
+    pub(super) fn with_margins(self, before: u64, after: u64) -> Self {
+        let size = (before + self.len + after).next_multiple_of(UNIT);
+        Self {
+            size,
+            class: NO_CLASS,
+            ..self
+        }
+    }
+
     pub(super) fn with_size(self, size: u64) -> Self {
         Self { size, ..self }
     }
@@ -75,6 +85,8 @@ pub(super) struct State {
     pub(super) stitches: BTreeMap<u64, Stitch>,
     /// The block that each half was split from, by the half's key.
     parents: HashMap<u64, &'static Block>,
+    /// By the key of the block, which is [`LABELLED`].
+    labels: HashMap<u64, Arc<str>>,
 }
 
 impl State {
@@ -91,6 +103,7 @@ impl State {
             pending: Vec::new(),
             stitches: BTreeMap::new(),
             parents: HashMap::new(),
+            labels: HashMap::new(),
         }
     }
 
@@ -277,15 +290,51 @@ impl State {
         }
     }
 
-    fn free_uncached(&mut self, mut block: &'static Block) {
-        while block.origin() == Origin::Half {
-            let Some(parent) = self.rejoin(block) else {
-                return;
-            };
-            block = parent;
+    fn free_uncached(&mut self, block: &'static Block) {
+        let Some(block) = self.last_of_whole(block) else {
+            return;
+        };
+        if block.class() == usize::from(LABELLED) {
+            self.labels.remove(&block.key());
         }
         self.discount(block);
         self.release(block);
+    }
+
+    /// The block that was allocated, unless `block` is a part of it and other parts are alive.
+    /// A part is gone after this.
+    #[inline(always)]
+    pub(super) fn last_of_whole(&mut self, mut block: &'static Block) -> Option<&'static Block> {
+        while block.origin() == Origin::Half {
+            block = self.rejoin(block)?;
+        }
+        Some(block)
+    }
+
+    fn whole_of(&self, block: &'static Block) -> &'static Block {
+        let ancestors =
+            std::iter::successors(Some(block), |half| self.parents.get(&half.key()).copied());
+        ancestors.last().unwrap_or(block)
+    }
+
+    pub(super) fn label(&self, block: &'static Block) -> Option<&Arc<str>> {
+        self.labels.get(&self.whole_of(block).key())
+    }
+
+    pub(super) fn set_label(&mut self, block: &'static Block, label: Arc<str>) {
+        let whole = self.whole_of(block);
+        whole.set_class(LABELLED);
+        self.labels.insert(whole.key(), label);
+    }
+
+    /// Every block that has memory, live or not.
+    pub(super) fn blocks(&self) -> impl Iterator<Item = &'static Block> {
+        let owners = Zone::BOTH
+            .into_iter()
+            .flat_map(|zone| self.free[zone].owners());
+        // SAFETY: they are the owners of ranges.
+        let blocks = owners.filter_map(|owner| unsafe { Block::from_owner(owner) });
+        blocks.chain(self.stitches.values().map(|stitch| stitch.block))
     }
 
     /// Hands a half's uses to its parent, and returns that if it has no half left.

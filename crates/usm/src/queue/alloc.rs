@@ -1,5 +1,7 @@
 //! Making buffers.
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
 
 use super::Queue;
@@ -22,6 +24,7 @@ const MAX_ALIGN: usize = 1 << 30;
 #[must_use]
 pub struct Options {
     alignment: Option<usize>,
+    label: Option<Arc<str>>,
     grain: Option<Grain>,
     dedicated: bool,
     oversubscribe: bool,
@@ -37,6 +40,14 @@ impl Options {
     pub fn alignment(self, bytes: usize) -> Self {
         Self {
             alignment: Some(bytes),
+            ..self
+        }
+    }
+
+    /// Names the buffer in [reports](crate::Device::report).
+    pub fn label(self, label: impl Into<Arc<str>>) -> Self {
+        Self {
+            label: Some(label.into()),
             ..self
         }
     }
@@ -138,6 +149,7 @@ impl Queue {
     ) -> Result<AnyBuffer<T>> {
         let Options {
             alignment,
+            label,
             grain,
             dedicated,
             oversubscribe,
@@ -157,7 +169,11 @@ impl Queue {
             plain if plain.flavour == flavour => plain,
             _ => fork::check().map(|()| self.line.device.pool(flavour))?,
         };
-        self.alloc_in(pool, len, alignment.unwrap_or(1))
+        let mut buffer = self.alloc_in(pool, len, alignment.unwrap_or(1))?;
+        if let Some(label) = label {
+            buffer.set_label(label);
+        }
+        Ok(buffer)
     }
 
     /// `pool` holds memory of kind `K`.

@@ -74,7 +74,7 @@ impl Queue {
         self.fill_bytes(dst.into().bytes(), bytemuck::bytes_of(&value))
     }
 
-    fn fill_bytes(&self, dst: Bytes<'_>, value: &[u8]) -> Result<()> {
+    pub(crate) fn fill_bytes(&self, dst: Bytes<'_>, value: &[u8]) -> Result<()> {
         if dst.len == 0 {
             return fork::check();
         }

@@ -103,7 +103,7 @@ impl Queue {
     /// # Safety
     ///
     /// `dst` is valid for writing as many bytes as `src` has, and does not overlap it.
-    unsafe fn download_bytes(&self, src: Bytes<'_>, dst: *mut u8) -> Result<()> {
+    pub(crate) unsafe fn download_bytes(&self, src: Bytes<'_>, dst: *mut u8) -> Result<()> {
         fork::check()?;
         if is_at_hand(src, Mode::Read) {
             // SAFETY: the CPU may touch the source, no work writes it, and the caller vouches for `dst`.

@@ -28,6 +28,7 @@ pub(crate) struct Biased<T> {
     last: Link<Thread>,
     /// The inner mutex, holding how many turns in a row `last` has had.
     streak: Mutex<u32>,
+    may_be_owned: bool,
     value: UnsafeCell<T>,
 }
 
@@ -35,11 +36,12 @@ pub(crate) struct Biased<T> {
 unsafe impl<T: Send> Sync for Biased<T> {}
 
 impl<T> Biased<T> {
-    pub(crate) fn new(value: T) -> Self {
+    pub(crate) fn new(value: T, may_be_owned: bool) -> Self {
         Self {
             owner: Link::none(),
             last: Link::none(),
             streak: Mutex::new(0),
+            may_be_owned,
             value: value.into(),
         }
     }
@@ -94,7 +96,7 @@ impl<T> Biased<T> {
             0
         };
         self.last.set(me);
-        let earned = *streak >= TURNS_TO_OWN && barrier::is_available();
+        let earned = *streak >= TURNS_TO_OWN && self.may_be_owned && barrier::is_available();
         let hold = match me.filter(|me| earned && me.inside.load(Relaxed).is_null()) {
             Some(me) => {
                 // Unlocking the inner mutex publishes both stores to whoever comes to disown us.
@@ -192,7 +194,7 @@ mod tests {
     #[cfg(target_os = "linux")]
     fn a_visitor_never_meets_the_owner() {
         crate::sync::init().unwrap();
-        let lock = Biased::new((0u64, 0u64));
+        let lock = Biased::new((0u64, 0u64), true);
         let bump = |mut pair: Guard<'_, (u64, u64)>| {
             assert_eq!(pair.0, pair.1);
             pair.0 += 1;
