@@ -36,23 +36,24 @@ struct Allocation {
 }
 
 impl Proxy {
-    /// An allocation of `bytes`, within the one that `allocate` makes.
+    /// An allocation of `bytes`, within the one that `allocate` makes. It is aligned as the quirks
+    /// say whatever the real driver does, so that a test knows exactly what fits under a limit.
     pub(super) fn wrap(
         &self,
         kind: Option<Kind>,
         bytes: usize,
         allocate: impl FnOnce(usize) -> Result<Option<Box<dyn backend::Allocation>>>,
     ) -> Result<Option<Box<dyn backend::Allocation>>> {
-        let offset = if self.quirks.misaligns { 16_usize } else { 0 };
         let Some(entry) = self.grant(kind, bytes)? else {
             return Ok(None);
         };
-        Ok(allocate(bytes + offset.next_multiple_of(256))?.map(|raw| {
-            let address = raw.address().addr().get() + offset;
+        Ok(allocate(bytes + 512)?.map(|raw| {
+            let base = raw.address().addr().get();
+            let address = base.next_multiple_of(256) + if self.quirks.misaligns { 16 } else { 0 };
             self.log.0.lock().show(entry.id, address);
             Box::new(Allocation {
                 raw: std::mem::ManuallyDrop::new(raw),
-                offset,
+                offset: address - base,
                 bytes,
                 entry,
             }) as _

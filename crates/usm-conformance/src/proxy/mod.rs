@@ -21,7 +21,7 @@ pub(crate) struct Quirks {
     pub(crate) memory: Option<usize>,
     /// What it reports as its largest allocation.
     pub(crate) largest: Option<usize>,
-    /// Its allocations start 16 bytes past the real ones.
+    /// Its allocations start 16 bytes past a multiple of 256, and not at one.
     pub(crate) misaligns: bool,
     /// It has virtual memory if the real device does.
     pub(crate) pages: bool,

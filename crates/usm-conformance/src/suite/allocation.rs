@@ -1,7 +1,7 @@
 //! Sizes, alignments and options, and what they cost in driver calls.
 
 use usm::{
-    Advice, AnyBuffer, DeviceBuffer, Error, Grain, HostBuffer, Kind, Location, Options,
+    Advice, AnyBuffer, Device, DeviceBuffer, Error, Grain, HostBuffer, Kind, Location, Options,
     SharedBuffer,
 };
 
@@ -77,45 +77,44 @@ fn a_warm_pool_calls_no_driver(rig: &Rig) -> Checked {
     })
 }
 
-fn check_alignments(rig: &Rig, quirks: Quirks) -> Checked {
-    rig.each_pool(quirks, |device, kind| {
-        let queue = device.queue()?;
-        let mut buffers: Vec<AnyBuffer<u8>> = Vec::new();
-        for align in [0, 4, 8, 9, 12, 16, 17, 21, 23].map(|bits| 1 << bits) {
-            for len in [1, 3 * KIB + 1, MIB + 1] {
-                let plain = Options::new().alignment(align);
-                for options in [plain.clone(), plain.dedicated()] {
-                    let buffer = queue.alloc_any(kind, len, options)?;
-                    let ptr: *const u8 = buffer.as_ptr();
-                    let is_aligned = ptr.addr().is_multiple_of(align.max(256));
-                    check!(is_aligned, "{ptr:?} is not aligned to {align}");
-                    buffers.push(buffer);
-                }
+fn check_alignments(device: &Device, kind: Kind) -> Checked {
+    let queue = device.queue()?;
+    let mut buffers: Vec<AnyBuffer<u8>> = Vec::new();
+    for align in [0, 4, 8, 9, 12, 16, 17, 21, 23].map(|bits| 1 << bits) {
+        for len in [1, 3 * KIB + 1, MIB + 1] {
+            let plain = Options::new().alignment(align);
+            for options in [plain.clone(), plain.dedicated()] {
+                let buffer = queue.alloc_any(kind, len, options)?;
+                let ptr: *const u8 = buffer.as_ptr();
+                let is_aligned = ptr.addr().is_multiple_of(align.max(256));
+                check!(is_aligned, "{ptr:?} is not aligned to {align}");
+                buffers.push(buffer);
             }
         }
-        buffers.sort_by_key(AnyBuffer::as_ptr);
-        for pair in buffers.windows(2) {
-            let end = pair[0].as_ptr().wrapping_add(pair[0].len());
-            check!(end <= pair[1].as_ptr(), "{pair:?} overlap");
-        }
-        // The proxy sees whether each one ends within its allocation.
-        (buffers.iter_mut()).try_for_each(|it| Ok(queue.fill(it.span_mut(it.len() - 1..)?, 1)?))
-    })
+    }
+    buffers.sort_by_key(AnyBuffer::as_ptr);
+    for pair in buffers.windows(2) {
+        let end = pair[0].as_ptr().wrapping_add(pair[0].len());
+        check!(end <= pair[1].as_ptr(), "{pair:?} overlap");
+    }
+    // A proxy sees whether each one ends within its allocation.
+    (buffers.iter_mut()).try_for_each(|it| Ok(queue.fill(it.span_mut(it.len() - 1..)?, 1)?))
 }
 
 fn any_alignment_is_honoured(rig: &Rig) -> Checked {
-    check_alignments(rig, Quirks::NONE)
+    for kind in Kind::ALL {
+        case(kind, || check_alignments(&rig.device, kind))?;
+        rig.device.trim()?;
+    }
+    Ok(())
 }
 
 fn a_driver_that_misaligns_is_corrected(rig: &Rig) -> Checked {
-    let misaligns = true;
-    check_alignments(
-        rig,
-        Quirks {
-            misaligns,
-            ..Quirks::SLABS
-        },
-    )
+    let quirks = Quirks {
+        misaligns: true,
+        ..Quirks::SLABS
+    };
+    rig.each_pool(quirks, |device, kind| check_alignments(device, kind))
 }
 
 /// Without virtual memory this reserves as much, so it is tried on device memory only.
