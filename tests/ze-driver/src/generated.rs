@@ -539,6 +539,169 @@ const _: () = {
     ][::core::mem::offset_of!(_ze_event_dditable_t, pfnQueryKernelTimestamp) - 48usize];
 };
 pub type ze_event_dditable_t = _ze_event_dditable_t;
+pub type ze_pfnModuleCreate_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnModuleDestroy_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnModuleDynamicLink_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnModuleGetNativeBinary_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnModuleGetGlobalPointer_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnModuleGetKernelNames_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnModuleGetProperties_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnModuleGetFunctionPointer_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnModuleInspectLinkageExt_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct _ze_module_dditable_t {
+    pub pfnCreate: ze_pfnModuleCreate_t,
+    pub pfnDestroy: ze_pfnModuleDestroy_t,
+    pub pfnDynamicLink: ze_pfnModuleDynamicLink_t,
+    pub pfnGetNativeBinary: ze_pfnModuleGetNativeBinary_t,
+    pub pfnGetGlobalPointer: ze_pfnModuleGetGlobalPointer_t,
+    pub pfnGetKernelNames: ze_pfnModuleGetKernelNames_t,
+    pub pfnGetProperties: ze_pfnModuleGetProperties_t,
+    pub pfnGetFunctionPointer: ze_pfnModuleGetFunctionPointer_t,
+    pub pfnInspectLinkageExt: ze_pfnModuleInspectLinkageExt_t,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    [
+        "Size of _ze_module_dditable_t",
+    ][::core::mem::size_of::<_ze_module_dditable_t>() - 72usize];
+    [
+        "Alignment of _ze_module_dditable_t",
+    ][::core::mem::align_of::<_ze_module_dditable_t>() - 8usize];
+    [
+        "Offset of field: _ze_module_dditable_t::pfnCreate",
+    ][::core::mem::offset_of!(_ze_module_dditable_t, pfnCreate) - 0usize];
+    [
+        "Offset of field: _ze_module_dditable_t::pfnDestroy",
+    ][::core::mem::offset_of!(_ze_module_dditable_t, pfnDestroy) - 8usize];
+    [
+        "Offset of field: _ze_module_dditable_t::pfnDynamicLink",
+    ][::core::mem::offset_of!(_ze_module_dditable_t, pfnDynamicLink) - 16usize];
+    [
+        "Offset of field: _ze_module_dditable_t::pfnGetNativeBinary",
+    ][::core::mem::offset_of!(_ze_module_dditable_t, pfnGetNativeBinary) - 24usize];
+    [
+        "Offset of field: _ze_module_dditable_t::pfnGetGlobalPointer",
+    ][::core::mem::offset_of!(_ze_module_dditable_t, pfnGetGlobalPointer) - 32usize];
+    [
+        "Offset of field: _ze_module_dditable_t::pfnGetKernelNames",
+    ][::core::mem::offset_of!(_ze_module_dditable_t, pfnGetKernelNames) - 40usize];
+    [
+        "Offset of field: _ze_module_dditable_t::pfnGetProperties",
+    ][::core::mem::offset_of!(_ze_module_dditable_t, pfnGetProperties) - 48usize];
+    [
+        "Offset of field: _ze_module_dditable_t::pfnGetFunctionPointer",
+    ][::core::mem::offset_of!(_ze_module_dditable_t, pfnGetFunctionPointer) - 56usize];
+    [
+        "Offset of field: _ze_module_dditable_t::pfnInspectLinkageExt",
+    ][::core::mem::offset_of!(_ze_module_dditable_t, pfnInspectLinkageExt) - 64usize];
+};
+pub type ze_module_dditable_t = _ze_module_dditable_t;
+pub type ze_pfnModuleBuildLogDestroy_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnModuleBuildLogGetString_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct _ze_module_build_log_dditable_t {
+    pub pfnDestroy: ze_pfnModuleBuildLogDestroy_t,
+    pub pfnGetString: ze_pfnModuleBuildLogGetString_t,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    [
+        "Size of _ze_module_build_log_dditable_t",
+    ][::core::mem::size_of::<_ze_module_build_log_dditable_t>() - 16usize];
+    [
+        "Alignment of _ze_module_build_log_dditable_t",
+    ][::core::mem::align_of::<_ze_module_build_log_dditable_t>() - 8usize];
+    [
+        "Offset of field: _ze_module_build_log_dditable_t::pfnDestroy",
+    ][::core::mem::offset_of!(_ze_module_build_log_dditable_t, pfnDestroy) - 0usize];
+    [
+        "Offset of field: _ze_module_build_log_dditable_t::pfnGetString",
+    ][::core::mem::offset_of!(_ze_module_build_log_dditable_t, pfnGetString) - 8usize];
+};
+pub type ze_module_build_log_dditable_t = _ze_module_build_log_dditable_t;
+pub type ze_pfnKernelCreate_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnKernelDestroy_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnKernelSetCacheConfig_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnKernelSetGroupSize_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnKernelSuggestGroupSize_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnKernelSuggestMaxCooperativeGroupCount_t = __BindgenOpaqueArray8<
+    [u8; 8usize],
+>;
+pub type ze_pfnKernelSetArgumentValue_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnKernelSetIndirectAccess_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnKernelGetIndirectAccess_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnKernelGetSourceAttributes_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnKernelGetProperties_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+pub type ze_pfnKernelGetName_t = __BindgenOpaqueArray8<[u8; 8usize]>;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct _ze_kernel_dditable_t {
+    pub pfnCreate: ze_pfnKernelCreate_t,
+    pub pfnDestroy: ze_pfnKernelDestroy_t,
+    pub pfnSetCacheConfig: ze_pfnKernelSetCacheConfig_t,
+    pub pfnSetGroupSize: ze_pfnKernelSetGroupSize_t,
+    pub pfnSuggestGroupSize: ze_pfnKernelSuggestGroupSize_t,
+    pub pfnSuggestMaxCooperativeGroupCount: ze_pfnKernelSuggestMaxCooperativeGroupCount_t,
+    pub pfnSetArgumentValue: ze_pfnKernelSetArgumentValue_t,
+    pub pfnSetIndirectAccess: ze_pfnKernelSetIndirectAccess_t,
+    pub pfnGetIndirectAccess: ze_pfnKernelGetIndirectAccess_t,
+    pub pfnGetSourceAttributes: ze_pfnKernelGetSourceAttributes_t,
+    pub pfnGetProperties: ze_pfnKernelGetProperties_t,
+    pub pfnGetName: ze_pfnKernelGetName_t,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    [
+        "Size of _ze_kernel_dditable_t",
+    ][::core::mem::size_of::<_ze_kernel_dditable_t>() - 96usize];
+    [
+        "Alignment of _ze_kernel_dditable_t",
+    ][::core::mem::align_of::<_ze_kernel_dditable_t>() - 8usize];
+    [
+        "Offset of field: _ze_kernel_dditable_t::pfnCreate",
+    ][::core::mem::offset_of!(_ze_kernel_dditable_t, pfnCreate) - 0usize];
+    [
+        "Offset of field: _ze_kernel_dditable_t::pfnDestroy",
+    ][::core::mem::offset_of!(_ze_kernel_dditable_t, pfnDestroy) - 8usize];
+    [
+        "Offset of field: _ze_kernel_dditable_t::pfnSetCacheConfig",
+    ][::core::mem::offset_of!(_ze_kernel_dditable_t, pfnSetCacheConfig) - 16usize];
+    [
+        "Offset of field: _ze_kernel_dditable_t::pfnSetGroupSize",
+    ][::core::mem::offset_of!(_ze_kernel_dditable_t, pfnSetGroupSize) - 24usize];
+    [
+        "Offset of field: _ze_kernel_dditable_t::pfnSuggestGroupSize",
+    ][::core::mem::offset_of!(_ze_kernel_dditable_t, pfnSuggestGroupSize) - 32usize];
+    [
+        "Offset of field: _ze_kernel_dditable_t::pfnSuggestMaxCooperativeGroupCount",
+    ][::core::mem::offset_of!(_ze_kernel_dditable_t, pfnSuggestMaxCooperativeGroupCount)
+        - 40usize];
+    [
+        "Offset of field: _ze_kernel_dditable_t::pfnSetArgumentValue",
+    ][::core::mem::offset_of!(_ze_kernel_dditable_t, pfnSetArgumentValue) - 48usize];
+    [
+        "Offset of field: _ze_kernel_dditable_t::pfnSetIndirectAccess",
+    ][::core::mem::offset_of!(_ze_kernel_dditable_t, pfnSetIndirectAccess) - 56usize];
+    [
+        "Offset of field: _ze_kernel_dditable_t::pfnGetIndirectAccess",
+    ][::core::mem::offset_of!(_ze_kernel_dditable_t, pfnGetIndirectAccess) - 64usize];
+    [
+        "Offset of field: _ze_kernel_dditable_t::pfnGetSourceAttributes",
+    ][::core::mem::offset_of!(_ze_kernel_dditable_t, pfnGetSourceAttributes) - 72usize];
+    [
+        "Offset of field: _ze_kernel_dditable_t::pfnGetProperties",
+    ][::core::mem::offset_of!(_ze_kernel_dditable_t, pfnGetProperties) - 80usize];
+    [
+        "Offset of field: _ze_kernel_dditable_t::pfnGetName",
+    ][::core::mem::offset_of!(_ze_kernel_dditable_t, pfnGetName) - 88usize];
+};
+pub type ze_kernel_dditable_t = _ze_kernel_dditable_t;
 pub type ze_pfnMemAllocShared_t = __BindgenOpaqueArray8<[u8; 8usize]>;
 pub type ze_pfnMemAllocDevice_t = __BindgenOpaqueArray8<[u8; 8usize]>;
 pub type ze_pfnMemAllocHost_t = __BindgenOpaqueArray8<[u8; 8usize]>;

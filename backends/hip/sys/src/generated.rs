@@ -2540,6 +2540,42 @@ impl hipMemcpyKind {
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct hipMemcpyKind(pub ::core::ffi::c_uint);
+impl hipFunction_attribute {
+    pub const HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: hipFunction_attribute = hipFunction_attribute(
+        0,
+    );
+    pub const HIP_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: hipFunction_attribute = hipFunction_attribute(
+        1,
+    );
+    pub const HIP_FUNC_ATTRIBUTE_CONST_SIZE_BYTES: hipFunction_attribute = hipFunction_attribute(
+        2,
+    );
+    pub const HIP_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: hipFunction_attribute = hipFunction_attribute(
+        3,
+    );
+    pub const HIP_FUNC_ATTRIBUTE_NUM_REGS: hipFunction_attribute = hipFunction_attribute(
+        4,
+    );
+    pub const HIP_FUNC_ATTRIBUTE_PTX_VERSION: hipFunction_attribute = hipFunction_attribute(
+        5,
+    );
+    pub const HIP_FUNC_ATTRIBUTE_BINARY_VERSION: hipFunction_attribute = hipFunction_attribute(
+        6,
+    );
+    pub const HIP_FUNC_ATTRIBUTE_CACHE_MODE_CA: hipFunction_attribute = hipFunction_attribute(
+        7,
+    );
+    pub const HIP_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: hipFunction_attribute = hipFunction_attribute(
+        8,
+    );
+    pub const HIP_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: hipFunction_attribute = hipFunction_attribute(
+        9,
+    );
+    pub const HIP_FUNC_ATTRIBUTE_MAX: hipFunction_attribute = hipFunction_attribute(10);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct hipFunction_attribute(pub ::core::ffi::c_uint);
 #[repr(C)]
 #[derive(Debug)]
 pub struct ihipCtx_t {
@@ -2553,6 +2589,18 @@ pub struct ihipStream_t {
     _unused: [u8; 0],
 }
 pub type hipStream_t = *mut ihipStream_t;
+#[repr(C)]
+#[derive(Debug)]
+pub struct ihipModule_t {
+    _unused: [u8; 0],
+}
+pub type hipModule_t = *mut ihipModule_t;
+#[repr(C)]
+#[derive(Debug)]
+pub struct ihipModuleSymbol_t {
+    _unused: [u8; 0],
+}
+pub type hipFunction_t = *mut ihipModuleSymbol_t;
 #[repr(C)]
 #[derive(Debug)]
 pub struct ihipEvent_t {
@@ -2743,6 +2791,42 @@ pub struct Api {
         unsafe extern "C" fn(event: hipEvent_t, stream: hipStream_t) -> hipError_t,
     >,
     pub hipEventQuery: Option<unsafe extern "C" fn(event: hipEvent_t) -> hipError_t>,
+    pub hipModuleLoadData: Option<
+        unsafe extern "C" fn(
+            module: *mut hipModule_t,
+            image: *const ::core::ffi::c_void,
+        ) -> hipError_t,
+    >,
+    pub hipModuleUnload: Option<unsafe extern "C" fn(module: hipModule_t) -> hipError_t>,
+    pub hipModuleGetFunction: Option<
+        unsafe extern "C" fn(
+            function: *mut hipFunction_t,
+            module: hipModule_t,
+            kname: *const ::core::ffi::c_char,
+        ) -> hipError_t,
+    >,
+    pub hipModuleLaunchKernel: Option<
+        unsafe extern "C" fn(
+            f: hipFunction_t,
+            gridDimX: ::core::ffi::c_uint,
+            gridDimY: ::core::ffi::c_uint,
+            gridDimZ: ::core::ffi::c_uint,
+            blockDimX: ::core::ffi::c_uint,
+            blockDimY: ::core::ffi::c_uint,
+            blockDimZ: ::core::ffi::c_uint,
+            sharedMemBytes: ::core::ffi::c_uint,
+            stream: hipStream_t,
+            kernelParams: *mut *mut ::core::ffi::c_void,
+            extra: *mut *mut ::core::ffi::c_void,
+        ) -> hipError_t,
+    >,
+    pub hipFuncGetAttribute: Option<
+        unsafe extern "C" fn(
+            value: *mut ::core::ffi::c_int,
+            attrib: hipFunction_attribute,
+            hfunc: hipFunction_t,
+        ) -> hipError_t,
+    >,
 }
 impl Api {
     /// Opens the library at `path`, which stays loaded until the process ends.
@@ -2798,6 +2882,11 @@ impl Api {
                 hipEventDestroy: get(&library, "hipEventDestroy"),
                 hipEventRecord: get(&library, "hipEventRecord"),
                 hipEventQuery: get(&library, "hipEventQuery"),
+                hipModuleLoadData: get(&library, "hipModuleLoadData"),
+                hipModuleUnload: get(&library, "hipModuleUnload"),
+                hipModuleGetFunction: get(&library, "hipModuleGetFunction"),
+                hipModuleLaunchKernel: get(&library, "hipModuleLaunchKernel"),
+                hipFuncGetAttribute: get(&library, "hipFuncGetAttribute"),
             })
         }
     }

@@ -464,6 +464,197 @@ const _: () = {
     ][::core::mem::offset_of!(hsa_barrier_and_packet_s, completion_signal) - 56usize];
 };
 pub type hsa_barrier_and_packet_t = hsa_barrier_and_packet_s;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct hsa_isa_s {
+    pub handle: u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    ["Size of hsa_isa_s"][::core::mem::size_of::<hsa_isa_s>() - 8usize];
+    ["Alignment of hsa_isa_s"][::core::mem::align_of::<hsa_isa_s>() - 8usize];
+    [
+        "Offset of field: hsa_isa_s::handle",
+    ][::core::mem::offset_of!(hsa_isa_s, handle) - 0usize];
+};
+pub type hsa_isa_t = hsa_isa_s;
+impl hsa_isa_info_t {
+    pub const HSA_ISA_INFO_NAME_LENGTH: hsa_isa_info_t = hsa_isa_info_t(0);
+    pub const HSA_ISA_INFO_NAME: hsa_isa_info_t = hsa_isa_info_t(1);
+    pub const HSA_ISA_INFO_CALL_CONVENTION_COUNT: hsa_isa_info_t = hsa_isa_info_t(2);
+    pub const HSA_ISA_INFO_CALL_CONVENTION_INFO_WAVEFRONT_SIZE: hsa_isa_info_t = hsa_isa_info_t(
+        3,
+    );
+    pub const HSA_ISA_INFO_CALL_CONVENTION_INFO_WAVEFRONTS_PER_COMPUTE_UNIT: hsa_isa_info_t = hsa_isa_info_t(
+        4,
+    );
+    pub const HSA_ISA_INFO_MACHINE_MODELS: hsa_isa_info_t = hsa_isa_info_t(5);
+    pub const HSA_ISA_INFO_PROFILES: hsa_isa_info_t = hsa_isa_info_t(6);
+    pub const HSA_ISA_INFO_DEFAULT_FLOAT_ROUNDING_MODES: hsa_isa_info_t = hsa_isa_info_t(
+        7,
+    );
+    pub const HSA_ISA_INFO_BASE_PROFILE_DEFAULT_FLOAT_ROUNDING_MODES: hsa_isa_info_t = hsa_isa_info_t(
+        8,
+    );
+    pub const HSA_ISA_INFO_FAST_F16_OPERATION: hsa_isa_info_t = hsa_isa_info_t(9);
+    pub const HSA_ISA_INFO_WORKGROUP_MAX_DIM: hsa_isa_info_t = hsa_isa_info_t(12);
+    pub const HSA_ISA_INFO_WORKGROUP_MAX_SIZE: hsa_isa_info_t = hsa_isa_info_t(13);
+    pub const HSA_ISA_INFO_GRID_MAX_DIM: hsa_isa_info_t = hsa_isa_info_t(14);
+    pub const HSA_ISA_INFO_GRID_MAX_SIZE: hsa_isa_info_t = hsa_isa_info_t(16);
+    pub const HSA_ISA_INFO_FBARRIER_MAX_SIZE: hsa_isa_info_t = hsa_isa_info_t(17);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct hsa_isa_info_t(pub ::core::ffi::c_uint);
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct hsa_code_object_reader_s {
+    pub handle: u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    [
+        "Size of hsa_code_object_reader_s",
+    ][::core::mem::size_of::<hsa_code_object_reader_s>() - 8usize];
+    [
+        "Alignment of hsa_code_object_reader_s",
+    ][::core::mem::align_of::<hsa_code_object_reader_s>() - 8usize];
+    [
+        "Offset of field: hsa_code_object_reader_s::handle",
+    ][::core::mem::offset_of!(hsa_code_object_reader_s, handle) - 0usize];
+};
+pub type hsa_code_object_reader_t = hsa_code_object_reader_s;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct hsa_executable_s {
+    pub handle: u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    ["Size of hsa_executable_s"][::core::mem::size_of::<hsa_executable_s>() - 8usize];
+    [
+        "Alignment of hsa_executable_s",
+    ][::core::mem::align_of::<hsa_executable_s>() - 8usize];
+    [
+        "Offset of field: hsa_executable_s::handle",
+    ][::core::mem::offset_of!(hsa_executable_s, handle) - 0usize];
+};
+pub type hsa_executable_t = hsa_executable_s;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct hsa_loaded_code_object_s {
+    pub handle: u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    [
+        "Size of hsa_loaded_code_object_s",
+    ][::core::mem::size_of::<hsa_loaded_code_object_s>() - 8usize];
+    [
+        "Alignment of hsa_loaded_code_object_s",
+    ][::core::mem::align_of::<hsa_loaded_code_object_s>() - 8usize];
+    [
+        "Offset of field: hsa_loaded_code_object_s::handle",
+    ][::core::mem::offset_of!(hsa_loaded_code_object_s, handle) - 0usize];
+};
+pub type hsa_loaded_code_object_t = hsa_loaded_code_object_s;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct hsa_executable_symbol_s {
+    pub handle: u64,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    [
+        "Size of hsa_executable_symbol_s",
+    ][::core::mem::size_of::<hsa_executable_symbol_s>() - 8usize];
+    [
+        "Alignment of hsa_executable_symbol_s",
+    ][::core::mem::align_of::<hsa_executable_symbol_s>() - 8usize];
+    [
+        "Offset of field: hsa_executable_symbol_s::handle",
+    ][::core::mem::offset_of!(hsa_executable_symbol_s, handle) - 0usize];
+};
+pub type hsa_executable_symbol_t = hsa_executable_symbol_s;
+impl hsa_executable_symbol_info_t {
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_TYPE: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        0,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_NAME_LENGTH: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        1,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_NAME: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        2,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_MODULE_NAME_LENGTH: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        3,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_MODULE_NAME: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        4,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_AGENT: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        20,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_ADDRESS: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        21,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_LINKAGE: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        5,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_IS_DEFINITION: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        17,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_ALLOCATION: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        6,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_SEGMENT: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        7,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_ALIGNMENT: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        8,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_SIZE: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        9,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_IS_CONST: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        10,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_OBJECT: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        22,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_KERNARG_SEGMENT_SIZE: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        11,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_KERNARG_SEGMENT_ALIGNMENT: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        12,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_GROUP_SEGMENT_SIZE: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        13,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_PRIVATE_SEGMENT_SIZE: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        14,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_DYNAMIC_CALLSTACK: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        15,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_CALL_CONVENTION: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        18,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_INDIRECT_FUNCTION_OBJECT: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        23,
+    );
+    pub const HSA_EXECUTABLE_SYMBOL_INFO_INDIRECT_FUNCTION_CALL_CONVENTION: hsa_executable_symbol_info_t = hsa_executable_symbol_info_t(
+        16,
+    );
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct hsa_executable_symbol_info_t(pub ::core::ffi::c_uint);
 impl hsa_amd_agent_info_s {
     pub const HSA_AMD_AGENT_INFO_CHIP_ID: hsa_amd_agent_info_s = hsa_amd_agent_info_s(
         40960,
@@ -1019,6 +1210,66 @@ pub struct Api {
     pub hsa_queue_add_write_index_scacq_screl: Option<
         unsafe extern "C" fn(queue: *const hsa_queue_t, value: u64) -> u64,
     >,
+    pub hsa_code_object_reader_create_from_memory: Option<
+        unsafe extern "C" fn(
+            code_object: *const ::core::ffi::c_void,
+            size: usize,
+            code_object_reader: *mut hsa_code_object_reader_t,
+        ) -> hsa_status_t,
+    >,
+    pub hsa_code_object_reader_destroy: Option<
+        unsafe extern "C" fn(
+            code_object_reader: hsa_code_object_reader_t,
+        ) -> hsa_status_t,
+    >,
+    pub hsa_executable_create_alt: Option<
+        unsafe extern "C" fn(
+            profile: hsa_profile_t,
+            default_float_rounding_mode: hsa_default_float_rounding_mode_t,
+            options: *const ::core::ffi::c_char,
+            executable: *mut hsa_executable_t,
+        ) -> hsa_status_t,
+    >,
+    pub hsa_executable_destroy: Option<
+        unsafe extern "C" fn(executable: hsa_executable_t) -> hsa_status_t,
+    >,
+    pub hsa_executable_load_agent_code_object: Option<
+        unsafe extern "C" fn(
+            executable: hsa_executable_t,
+            agent: hsa_agent_t,
+            code_object_reader: hsa_code_object_reader_t,
+            options: *const ::core::ffi::c_char,
+            loaded_code_object: *mut hsa_loaded_code_object_t,
+        ) -> hsa_status_t,
+    >,
+    pub hsa_executable_freeze: Option<
+        unsafe extern "C" fn(
+            executable: hsa_executable_t,
+            options: *const ::core::ffi::c_char,
+        ) -> hsa_status_t,
+    >,
+    pub hsa_executable_get_symbol_by_name: Option<
+        unsafe extern "C" fn(
+            executable: hsa_executable_t,
+            symbol_name: *const ::core::ffi::c_char,
+            agent: *const hsa_agent_t,
+            symbol: *mut hsa_executable_symbol_t,
+        ) -> hsa_status_t,
+    >,
+    pub hsa_executable_symbol_get_info: Option<
+        unsafe extern "C" fn(
+            executable_symbol: hsa_executable_symbol_t,
+            attribute: hsa_executable_symbol_info_t,
+            value: *mut ::core::ffi::c_void,
+        ) -> hsa_status_t,
+    >,
+    pub hsa_isa_get_info_alt: Option<
+        unsafe extern "C" fn(
+            isa: hsa_isa_t,
+            attribute: hsa_isa_info_t,
+            value: *mut ::core::ffi::c_void,
+        ) -> hsa_status_t,
+    >,
     pub hsa_amd_agent_iterate_memory_pools: Option<
         unsafe extern "C" fn(
             agent: hsa_agent_t,
@@ -1163,6 +1414,30 @@ impl Api {
                     &library,
                     "hsa_queue_add_write_index_scacq_screl",
                 ),
+                hsa_code_object_reader_create_from_memory: get(
+                    &library,
+                    "hsa_code_object_reader_create_from_memory",
+                ),
+                hsa_code_object_reader_destroy: get(
+                    &library,
+                    "hsa_code_object_reader_destroy",
+                ),
+                hsa_executable_create_alt: get(&library, "hsa_executable_create_alt"),
+                hsa_executable_destroy: get(&library, "hsa_executable_destroy"),
+                hsa_executable_load_agent_code_object: get(
+                    &library,
+                    "hsa_executable_load_agent_code_object",
+                ),
+                hsa_executable_freeze: get(&library, "hsa_executable_freeze"),
+                hsa_executable_get_symbol_by_name: get(
+                    &library,
+                    "hsa_executable_get_symbol_by_name",
+                ),
+                hsa_executable_symbol_get_info: get(
+                    &library,
+                    "hsa_executable_symbol_get_info",
+                ),
+                hsa_isa_get_info_alt: get(&library, "hsa_isa_get_info_alt"),
                 hsa_amd_agent_iterate_memory_pools: get(
                     &library,
                     "hsa_amd_agent_iterate_memory_pools",

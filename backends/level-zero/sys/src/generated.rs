@@ -41,6 +41,24 @@ pub struct _ze_event_handle_t {
     _unused: [u8; 0],
 }
 pub type ze_event_handle_t = *mut _ze_event_handle_t;
+#[repr(C)]
+#[derive(Debug)]
+pub struct _ze_module_handle_t {
+    _unused: [u8; 0],
+}
+pub type ze_module_handle_t = *mut _ze_module_handle_t;
+#[repr(C)]
+#[derive(Debug)]
+pub struct _ze_module_build_log_handle_t {
+    _unused: [u8; 0],
+}
+pub type ze_module_build_log_handle_t = *mut _ze_module_build_log_handle_t;
+#[repr(C)]
+#[derive(Debug)]
+pub struct _ze_kernel_handle_t {
+    _unused: [u8; 0],
+}
+pub type ze_kernel_handle_t = *mut _ze_kernel_handle_t;
 impl _ze_result_t {
     pub const ZE_RESULT_SUCCESS: _ze_result_t = _ze_result_t(0);
     pub const ZE_RESULT_NOT_READY: _ze_result_t = _ze_result_t(1);
@@ -492,6 +510,12 @@ pub type ze_event_pool_desc_t = _ze_event_pool_desc_t;
 pub type ze_event_desc_t = _ze_event_desc_t;
 pub type ze_device_mem_alloc_desc_t = _ze_device_mem_alloc_desc_t;
 pub type ze_host_mem_alloc_desc_t = _ze_host_mem_alloc_desc_t;
+pub type ze_module_constants_t = _ze_module_constants_t;
+pub type ze_module_desc_t = _ze_module_desc_t;
+pub type ze_kernel_desc_t = _ze_kernel_desc_t;
+pub type ze_kernel_uuid_t = _ze_kernel_uuid_t;
+pub type ze_kernel_properties_t = _ze_kernel_properties_t;
+pub type ze_group_count_t = _ze_group_count_t;
 pub type ze_pci_address_ext_t = _ze_pci_address_ext_t;
 pub type ze_pci_speed_ext_t = _ze_pci_speed_ext_t;
 pub type ze_pci_ext_properties_t = _ze_pci_ext_properties_t;
@@ -1560,6 +1584,297 @@ impl Default for _ze_host_mem_alloc_desc_t {
         }
     }
 }
+impl _ze_module_format_t {
+    pub const ZE_MODULE_FORMAT_IL_SPIRV: _ze_module_format_t = _ze_module_format_t(0);
+    pub const ZE_MODULE_FORMAT_NATIVE: _ze_module_format_t = _ze_module_format_t(1);
+    pub const ZE_MODULE_FORMAT_FORCE_UINT32: _ze_module_format_t = _ze_module_format_t(
+        2147483647,
+    );
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct _ze_module_format_t(pub ::core::ffi::c_uint);
+pub use self::_ze_module_format_t as ze_module_format_t;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct _ze_module_constants_t {
+    pub numConstants: u32,
+    pub pConstantIds: *const u32,
+    pub pConstantValues: *mut *const ::core::ffi::c_void,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    [
+        "Size of _ze_module_constants_t",
+    ][::core::mem::size_of::<_ze_module_constants_t>() - 24usize];
+    [
+        "Alignment of _ze_module_constants_t",
+    ][::core::mem::align_of::<_ze_module_constants_t>() - 8usize];
+    [
+        "Offset of field: _ze_module_constants_t::numConstants",
+    ][::core::mem::offset_of!(_ze_module_constants_t, numConstants) - 0usize];
+    [
+        "Offset of field: _ze_module_constants_t::pConstantIds",
+    ][::core::mem::offset_of!(_ze_module_constants_t, pConstantIds) - 8usize];
+    [
+        "Offset of field: _ze_module_constants_t::pConstantValues",
+    ][::core::mem::offset_of!(_ze_module_constants_t, pConstantValues) - 16usize];
+};
+impl Default for _ze_module_constants_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct _ze_module_desc_t {
+    pub stype: ze_structure_type_t,
+    pub pNext: *const ::core::ffi::c_void,
+    pub format: ze_module_format_t,
+    pub inputSize: usize,
+    pub pInputModule: *const u8,
+    pub pBuildFlags: *const ::core::ffi::c_char,
+    pub pConstants: *const ze_module_constants_t,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    ["Size of _ze_module_desc_t"][::core::mem::size_of::<_ze_module_desc_t>() - 56usize];
+    [
+        "Alignment of _ze_module_desc_t",
+    ][::core::mem::align_of::<_ze_module_desc_t>() - 8usize];
+    [
+        "Offset of field: _ze_module_desc_t::stype",
+    ][::core::mem::offset_of!(_ze_module_desc_t, stype) - 0usize];
+    [
+        "Offset of field: _ze_module_desc_t::pNext",
+    ][::core::mem::offset_of!(_ze_module_desc_t, pNext) - 8usize];
+    [
+        "Offset of field: _ze_module_desc_t::format",
+    ][::core::mem::offset_of!(_ze_module_desc_t, format) - 16usize];
+    [
+        "Offset of field: _ze_module_desc_t::inputSize",
+    ][::core::mem::offset_of!(_ze_module_desc_t, inputSize) - 24usize];
+    [
+        "Offset of field: _ze_module_desc_t::pInputModule",
+    ][::core::mem::offset_of!(_ze_module_desc_t, pInputModule) - 32usize];
+    [
+        "Offset of field: _ze_module_desc_t::pBuildFlags",
+    ][::core::mem::offset_of!(_ze_module_desc_t, pBuildFlags) - 40usize];
+    [
+        "Offset of field: _ze_module_desc_t::pConstants",
+    ][::core::mem::offset_of!(_ze_module_desc_t, pConstants) - 48usize];
+};
+impl Default for _ze_module_desc_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type ze_kernel_flags_t = u32;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct _ze_kernel_desc_t {
+    pub stype: ze_structure_type_t,
+    pub pNext: *const ::core::ffi::c_void,
+    pub flags: ze_kernel_flags_t,
+    pub pKernelName: *const ::core::ffi::c_char,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    ["Size of _ze_kernel_desc_t"][::core::mem::size_of::<_ze_kernel_desc_t>() - 32usize];
+    [
+        "Alignment of _ze_kernel_desc_t",
+    ][::core::mem::align_of::<_ze_kernel_desc_t>() - 8usize];
+    [
+        "Offset of field: _ze_kernel_desc_t::stype",
+    ][::core::mem::offset_of!(_ze_kernel_desc_t, stype) - 0usize];
+    [
+        "Offset of field: _ze_kernel_desc_t::pNext",
+    ][::core::mem::offset_of!(_ze_kernel_desc_t, pNext) - 8usize];
+    [
+        "Offset of field: _ze_kernel_desc_t::flags",
+    ][::core::mem::offset_of!(_ze_kernel_desc_t, flags) - 16usize];
+    [
+        "Offset of field: _ze_kernel_desc_t::pKernelName",
+    ][::core::mem::offset_of!(_ze_kernel_desc_t, pKernelName) - 24usize];
+};
+impl Default for _ze_kernel_desc_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type ze_kernel_indirect_access_flags_t = u32;
+impl _ze_kernel_indirect_access_flag_t {
+    pub const ZE_KERNEL_INDIRECT_ACCESS_FLAG_HOST: _ze_kernel_indirect_access_flag_t = _ze_kernel_indirect_access_flag_t(
+        1,
+    );
+    pub const ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE: _ze_kernel_indirect_access_flag_t = _ze_kernel_indirect_access_flag_t(
+        2,
+    );
+    pub const ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED: _ze_kernel_indirect_access_flag_t = _ze_kernel_indirect_access_flag_t(
+        4,
+    );
+    pub const ZE_KERNEL_INDIRECT_ACCESS_FLAG_FORCE_UINT32: _ze_kernel_indirect_access_flag_t = _ze_kernel_indirect_access_flag_t(
+        2147483647,
+    );
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct _ze_kernel_indirect_access_flag_t(pub ::core::ffi::c_uint);
+pub use self::_ze_kernel_indirect_access_flag_t as ze_kernel_indirect_access_flag_t;
+pub type ze_cache_config_flags_t = u32;
+impl _ze_cache_config_flag_t {
+    pub const ZE_CACHE_CONFIG_FLAG_LARGE_SLM: _ze_cache_config_flag_t = _ze_cache_config_flag_t(
+        1,
+    );
+    pub const ZE_CACHE_CONFIG_FLAG_LARGE_DATA: _ze_cache_config_flag_t = _ze_cache_config_flag_t(
+        2,
+    );
+    pub const ZE_CACHE_CONFIG_FLAG_FORCE_UINT32: _ze_cache_config_flag_t = _ze_cache_config_flag_t(
+        2147483647,
+    );
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct _ze_cache_config_flag_t(pub ::core::ffi::c_uint);
+pub use self::_ze_cache_config_flag_t as ze_cache_config_flag_t;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct _ze_kernel_uuid_t {
+    pub kid: [u8; 16usize],
+    pub mid: [u8; 16usize],
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    ["Size of _ze_kernel_uuid_t"][::core::mem::size_of::<_ze_kernel_uuid_t>() - 32usize];
+    [
+        "Alignment of _ze_kernel_uuid_t",
+    ][::core::mem::align_of::<_ze_kernel_uuid_t>() - 1usize];
+    [
+        "Offset of field: _ze_kernel_uuid_t::kid",
+    ][::core::mem::offset_of!(_ze_kernel_uuid_t, kid) - 0usize];
+    [
+        "Offset of field: _ze_kernel_uuid_t::mid",
+    ][::core::mem::offset_of!(_ze_kernel_uuid_t, mid) - 16usize];
+};
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct _ze_kernel_properties_t {
+    pub stype: ze_structure_type_t,
+    pub pNext: *mut ::core::ffi::c_void,
+    pub numKernelArgs: u32,
+    pub requiredGroupSizeX: u32,
+    pub requiredGroupSizeY: u32,
+    pub requiredGroupSizeZ: u32,
+    pub requiredNumSubGroups: u32,
+    pub requiredSubgroupSize: u32,
+    pub maxSubgroupSize: u32,
+    pub maxNumSubgroups: u32,
+    pub localMemSize: u32,
+    pub privateMemSize: u32,
+    pub spillMemSize: u32,
+    pub uuid: ze_kernel_uuid_t,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    [
+        "Size of _ze_kernel_properties_t",
+    ][::core::mem::size_of::<_ze_kernel_properties_t>() - 96usize];
+    [
+        "Alignment of _ze_kernel_properties_t",
+    ][::core::mem::align_of::<_ze_kernel_properties_t>() - 8usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::stype",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, stype) - 0usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::pNext",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, pNext) - 8usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::numKernelArgs",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, numKernelArgs) - 16usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::requiredGroupSizeX",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, requiredGroupSizeX) - 20usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::requiredGroupSizeY",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, requiredGroupSizeY) - 24usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::requiredGroupSizeZ",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, requiredGroupSizeZ) - 28usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::requiredNumSubGroups",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, requiredNumSubGroups) - 32usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::requiredSubgroupSize",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, requiredSubgroupSize) - 36usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::maxSubgroupSize",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, maxSubgroupSize) - 40usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::maxNumSubgroups",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, maxNumSubgroups) - 44usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::localMemSize",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, localMemSize) - 48usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::privateMemSize",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, privateMemSize) - 52usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::spillMemSize",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, spillMemSize) - 56usize];
+    [
+        "Offset of field: _ze_kernel_properties_t::uuid",
+    ][::core::mem::offset_of!(_ze_kernel_properties_t, uuid) - 60usize];
+};
+impl Default for _ze_kernel_properties_t {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct _ze_group_count_t {
+    pub groupCountX: u32,
+    pub groupCountY: u32,
+    pub groupCountZ: u32,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    ["Size of _ze_group_count_t"][::core::mem::size_of::<_ze_group_count_t>() - 12usize];
+    [
+        "Alignment of _ze_group_count_t",
+    ][::core::mem::align_of::<_ze_group_count_t>() - 4usize];
+    [
+        "Offset of field: _ze_group_count_t::groupCountX",
+    ][::core::mem::offset_of!(_ze_group_count_t, groupCountX) - 0usize];
+    [
+        "Offset of field: _ze_group_count_t::groupCountY",
+    ][::core::mem::offset_of!(_ze_group_count_t, groupCountY) - 4usize];
+    [
+        "Offset of field: _ze_group_count_t::groupCountZ",
+    ][::core::mem::offset_of!(_ze_group_count_t, groupCountZ) - 8usize];
+};
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct _ze_pci_address_ext_t {
@@ -1900,6 +2215,91 @@ pub struct Api {
             advice: ze_memory_advice_t,
         ) -> ze_result_t,
     >,
+    pub zeCommandListAppendLaunchKernel: Option<
+        unsafe extern "C" fn(
+            hCommandList: ze_command_list_handle_t,
+            hKernel: ze_kernel_handle_t,
+            pLaunchFuncArgs: *const ze_group_count_t,
+            hSignalEvent: ze_event_handle_t,
+            numWaitEvents: u32,
+            phWaitEvents: *mut ze_event_handle_t,
+        ) -> ze_result_t,
+    >,
+    pub zeModuleCreate: Option<
+        unsafe extern "C" fn(
+            hContext: ze_context_handle_t,
+            hDevice: ze_device_handle_t,
+            desc: *const ze_module_desc_t,
+            phModule: *mut ze_module_handle_t,
+            phBuildLog: *mut ze_module_build_log_handle_t,
+        ) -> ze_result_t,
+    >,
+    pub zeModuleDestroy: Option<
+        unsafe extern "C" fn(hModule: ze_module_handle_t) -> ze_result_t,
+    >,
+    pub zeModuleGetNativeBinary: Option<
+        unsafe extern "C" fn(
+            hModule: ze_module_handle_t,
+            pSize: *mut usize,
+            pModuleNativeBinary: *mut u8,
+        ) -> ze_result_t,
+    >,
+    pub zeModuleBuildLogGetString: Option<
+        unsafe extern "C" fn(
+            hModuleBuildLog: ze_module_build_log_handle_t,
+            pSize: *mut usize,
+            pBuildLog: *mut ::core::ffi::c_char,
+        ) -> ze_result_t,
+    >,
+    pub zeModuleBuildLogDestroy: Option<
+        unsafe extern "C" fn(
+            hModuleBuildLog: ze_module_build_log_handle_t,
+        ) -> ze_result_t,
+    >,
+    pub zeKernelCreate: Option<
+        unsafe extern "C" fn(
+            hModule: ze_module_handle_t,
+            desc: *const ze_kernel_desc_t,
+            phKernel: *mut ze_kernel_handle_t,
+        ) -> ze_result_t,
+    >,
+    pub zeKernelDestroy: Option<
+        unsafe extern "C" fn(hKernel: ze_kernel_handle_t) -> ze_result_t,
+    >,
+    pub zeKernelGetProperties: Option<
+        unsafe extern "C" fn(
+            hKernel: ze_kernel_handle_t,
+            pKernelProperties: *mut ze_kernel_properties_t,
+        ) -> ze_result_t,
+    >,
+    pub zeKernelSetArgumentValue: Option<
+        unsafe extern "C" fn(
+            hKernel: ze_kernel_handle_t,
+            argIndex: u32,
+            argSize: usize,
+            pArgValue: *const ::core::ffi::c_void,
+        ) -> ze_result_t,
+    >,
+    pub zeKernelSetGroupSize: Option<
+        unsafe extern "C" fn(
+            hKernel: ze_kernel_handle_t,
+            groupSizeX: u32,
+            groupSizeY: u32,
+            groupSizeZ: u32,
+        ) -> ze_result_t,
+    >,
+    pub zeKernelSetIndirectAccess: Option<
+        unsafe extern "C" fn(
+            hKernel: ze_kernel_handle_t,
+            flags: ze_kernel_indirect_access_flags_t,
+        ) -> ze_result_t,
+    >,
+    pub zeKernelSetCacheConfig: Option<
+        unsafe extern "C" fn(
+            hKernel: ze_kernel_handle_t,
+            flags: ze_cache_config_flags_t,
+        ) -> ze_result_t,
+    >,
     pub zeEventPoolCreate: Option<
         unsafe extern "C" fn(
             hContext: ze_context_handle_t,
@@ -2022,6 +2422,22 @@ impl Api {
                     &library,
                     "zeCommandListAppendMemAdvise",
                 ),
+                zeCommandListAppendLaunchKernel: get(
+                    &library,
+                    "zeCommandListAppendLaunchKernel",
+                ),
+                zeModuleCreate: get(&library, "zeModuleCreate"),
+                zeModuleDestroy: get(&library, "zeModuleDestroy"),
+                zeModuleGetNativeBinary: get(&library, "zeModuleGetNativeBinary"),
+                zeModuleBuildLogGetString: get(&library, "zeModuleBuildLogGetString"),
+                zeModuleBuildLogDestroy: get(&library, "zeModuleBuildLogDestroy"),
+                zeKernelCreate: get(&library, "zeKernelCreate"),
+                zeKernelDestroy: get(&library, "zeKernelDestroy"),
+                zeKernelGetProperties: get(&library, "zeKernelGetProperties"),
+                zeKernelSetArgumentValue: get(&library, "zeKernelSetArgumentValue"),
+                zeKernelSetGroupSize: get(&library, "zeKernelSetGroupSize"),
+                zeKernelSetIndirectAccess: get(&library, "zeKernelSetIndirectAccess"),
+                zeKernelSetCacheConfig: get(&library, "zeKernelSetCacheConfig"),
                 zeEventPoolCreate: get(&library, "zeEventPoolCreate"),
                 zeEventPoolDestroy: get(&library, "zeEventPoolDestroy"),
                 zeEventCreate: get(&library, "zeEventCreate"),

@@ -48,6 +48,11 @@ pub(super) const API: Api = Api {
         "hipEventDestroy",
         "hipEventRecord",
         "hipEventQuery",
+        "hipModuleLoadData",
+        "hipModuleUnload",
+        "hipModuleGetFunction",
+        "hipModuleLaunchKernel",
+        "hipFuncGetAttribute",
     ],
     items: &[
         "hipDeviceMalloc(Default|Finegrained)",
