@@ -1,15 +1,17 @@
 //! Devices and their primary contexts.
 
+use std::ffi::CStr;
 use std::sync::OnceLock;
 
 use usm_core::{
-    Allocation, Device, DeviceInfo, Error, Found, Handle, Kind, Queue, Request, Result,
+    Allocation, Device, DeviceInfo, Error, Found, Handle, Kind, Module, Queue, Request, Result,
     SharedMemory, VirtualMemory,
 };
 
 use crate::error::{PEER_ACCESS_ALREADY_ENABLED, tolerate};
 use crate::fence::Events;
 use crate::info::describe;
+use crate::kernel::Image;
 use crate::memory::Memory;
 use crate::queue::Stream;
 use crate::stall::Latches;
@@ -212,6 +214,17 @@ unsafe impl<D: Driver> Device for GpuDevice<D> {
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
         self.gpu.pages.as_deref().map(|pages| pages as _)
+    }
+
+    fn compile(&self, source: &CStr) -> Result<Box<dyn Module>> {
+        let image = self.gpu.driver.compile(self.info(), source)?;
+        // SAFETY: the compiler has just made it.
+        unsafe { self.load(&image) }
+    }
+
+    unsafe fn load(&self, binary: &[u8]) -> Result<Box<dyn Module>> {
+        // SAFETY: the caller vouched for the bytes.
+        unsafe { Image::load(self.gpu.bound()?, binary) }
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {

@@ -53,6 +53,12 @@ impl Failure {
             700 | 702 | 710 | 714..=719 => {
                 "earlier work faulted, and the context is lost: fix that work and restart the process"
             }
+            200 | 209 | 218 | 222 | 300 | 303 => {
+                "load code that was built for this GPU, by a compiler that is no newer than the driver"
+            }
+            701 => {
+                "the kernel needs too many registers for a group of this size: use a smaller one"
+            }
             302 => "the library lacks this function: update it",
             709 => "other code has reset the device: do not reset one that usm uses",
             711 => "the GPU has all the peers it can have: use fewer GPUs in one process",

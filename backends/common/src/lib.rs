@@ -3,18 +3,22 @@
 //! HIP mirrors the CUDA driver API down to its flags and status codes. Each backend implements
 //! [`Driver`], call for call, and hands it to [`devices`]; everything else is here, once.
 
+mod compiler;
 mod device;
 mod driver;
 mod error;
 mod fence;
 mod host;
 mod info;
+mod kernel;
 mod memory;
 mod queue;
 mod stall;
 
+pub use compiler::Compiler;
 pub use device::devices;
 pub use driver::{
     Attribute, CPU, Context, Driver, HostFn, Ordinal, Pattern, PeerMemory, output, text,
 };
 pub use error::{Failure, NOT_READY, OUT_OF_MEMORY, Outcome, check, tolerate};
+pub use kernel::Launcher;

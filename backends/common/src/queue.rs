@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use usm_core::{Address, Advice, Error, Fence, Gate, Handle, Kind, Location, Queue, Result};
+use usm_core::{
+    Address, Advice, Error, Fence, Gate, Handle, Kernel, Kind, Launch, Location, Queue, Result,
+};
 
 use crate::device::Bound;
 use crate::fence::Event;
 use crate::host::HostWork;
+use crate::kernel::Function;
 use crate::{CPU, Driver, Ordinal, Pattern};
 
 const SET_READ_MOSTLY: u32 = 1;
@@ -130,6 +133,12 @@ unsafe impl<D: Driver> Queue for Stream<D> {
             let advise = |&step| unsafe { driver.advise(at.ptr, bytes, step, place) };
             steps.iter().try_for_each(advise)
         })
+    }
+
+    unsafe fn launch(&mut self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()> {
+        let function = kernel.downcast::<Function<D>>()?;
+        // SAFETY: the stream is ours, and the caller vouched for the rest.
+        unsafe { function.launch(self.handle, launch) }
     }
 
     fn record(&mut self) -> Result<Arc<dyn Fence>> {

@@ -10,8 +10,10 @@ macro_rules! call {
     };
 }
 
+mod compiler;
 mod driver;
 mod info;
+mod kernel;
 mod library;
 mod pages;
 

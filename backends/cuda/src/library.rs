@@ -1,11 +1,12 @@
 //! Opening the driver. cudarc panics on a missing library or symbol, so both are looked for first.
 
 use std::ffi::{c_char, c_int, c_uint};
+use std::sync::OnceLock;
 
-use cudarc::driver::sys::{CUdevice, CUdeviceptr, CUstream};
+use cudarc::driver::sys::{CUdevice, CUdeviceptr, CUfunction, CUstream};
 use libloading::Library;
 use usm_core::{Error, Result};
-use usm_cuda_common::{Failure, output};
+use usm_cuda_common::{Compiler, Failure, output};
 
 /// The name under which the driver is installed.
 const LIBRARY: &str = if cfg!(windows) {
@@ -43,8 +44,12 @@ const REQUIRED: &[&str] = &[
     "cuEventQuery",
     "cuEventRecord",
     "cuEventSynchronize",
+    "cuFuncGetAttribute",
+    "cuFuncSetAttribute",
+    "cuFuncSetCacheConfig",
     "cuInit",
     "cuLaunchHostFunc",
+    "cuLaunchKernel",
     "cuMemAllocManaged",
     "cuMemAlloc_v2",
     "cuMemFreeHost",
@@ -55,6 +60,9 @@ const REQUIRED: &[&str] = &[
     "cuMemsetD16Async",
     "cuMemsetD32Async",
     "cuMemsetD8Async",
+    "cuModuleGetFunction",
+    "cuModuleLoadDataEx",
+    "cuModuleUnload",
     "cuStreamCreate",
     "cuStreamDestroy_v2",
     "cuStreamWaitEvent",
@@ -67,7 +75,11 @@ const REQUIRED: &[&str] = &[
 /// headers no longer declare them.
 pub(crate) struct Libcuda {
     /// As 1000 * major + 10 * minor.
-    version: c_int,
+    pub(crate) version: c_int,
+    /// Opened on first use.
+    pub(crate) nvrtc: OnceLock<Result<Compiler>>,
+    pub(crate) parameter_info:
+        Option<unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> c_int>,
     pub(crate) pages: Option<crate::pages::Calls>,
     pub(crate) error_name: Option<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>,
     pub(crate) prefetch:
@@ -123,6 +135,8 @@ impl Libcuda {
         let mut cuda = unsafe {
             Self {
                 version: 0,
+                nvrtc: OnceLock::new(),
+                parameter_info: function(library, "cuFuncGetParamInfo"),
                 pages: crate::pages::Calls::load(library),
                 error_name: function(library, "cuGetErrorName"),
                 prefetch: function(library, "cuMemPrefetchAsync"),
@@ -167,6 +181,7 @@ mod tests {
         let sources = [
             include_str!("driver.rs"),
             include_str!("info.rs"),
+            include_str!("kernel.rs"),
             include_str!("library.rs"),
         ];
         let called: std::collections::BTreeSet<&str> = sources

@@ -1,11 +1,12 @@
 //! The host as a device.
 
+use std::ffi::CStr;
 use std::sync::Arc;
 
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, System};
 use usm_core::{
-    Allocation, Device, DeviceInfo, DeviceType, Grain, Handle, MemoryPool, Queue, Request, Result,
-    SharedMemory, VirtualMemory,
+    Allocation, Device, DeviceInfo, DeviceType, Error, Grain, Handle, MemoryPool, Module, Queue,
+    Request, Result, SharedMemory, VirtualMemory,
 };
 
 use crate::memory::{Budget, HUGE_PAGE, Memory};
@@ -31,6 +32,13 @@ fn system_memory() -> (u64, u64) {
         ),
         _ => (total, available),
     }
+}
+
+fn only_closures() -> Error {
+    Error::Unsupported(
+        "native runs only Rust closures: use `Device::native_kernel`, or select another device"
+            .into(),
+    )
 }
 
 impl NativeDevice {
@@ -106,6 +114,14 @@ unsafe impl Device for NativeDevice {
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
         self.pages.as_deref()
+    }
+
+    fn compile(&self, _: &CStr) -> Result<Box<dyn Module>> {
+        Err(only_closures())
+    }
+
+    unsafe fn load(&self, _: &[u8]) -> Result<Box<dyn Module>> {
+        Err(only_closures())
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {

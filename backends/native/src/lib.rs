@@ -4,11 +4,13 @@
 //! device has no context or handle; a queue's handle is for [`enqueue`].
 
 mod device;
+mod kernel;
 mod memory;
 #[cfg(target_os = "linux")]
 mod pages;
 mod queue;
 
+pub use kernel::{Call, kernel};
 pub use queue::enqueue;
 use usm_core::{Backend, DeviceType, Found, Result};
 

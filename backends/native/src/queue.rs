@@ -7,8 +7,9 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use usm_core::{Address, Error, Fence, Gate, Handle, Queue, Result};
+use usm_core::{Address, Error, Fence, Gate, Handle, Kernel, Launch, Queue, Result};
 
+use crate::kernel::Closure;
 use crate::memory::os_error;
 
 /// The longest fill pattern, which a job holds inline.
@@ -212,6 +213,11 @@ unsafe impl Queue for NativeQueue {
             pattern,
             bytes,
         })
+    }
+
+    unsafe fn launch(&mut self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()> {
+        let work = kernel.downcast::<Closure>()?.bind(launch);
+        self.0.submit(Job::Call(Box::new(work)))
     }
 
     fn record(&mut self) -> Result<Arc<dyn Fence>> {

@@ -1,10 +1,14 @@
 //! An OpenCL device.
 
+use std::ffi::CStr;
 use std::sync::{Arc, OnceLock};
 
 use cl3::ext::{CL_DEVICE_GLOBAL_FREE_MEMORY_AMD, CL_MEM_SVM_FINE_GRAIN_BUFFER};
-use usm_core::{Allocation, Device, DeviceInfo, Grain, Handle, Kind, Queue, Request, Result};
+use usm_core::{
+    Allocation, Device, DeviceInfo, Grain, Handle, Kind, Module, Queue, Request, Result,
+};
 
+use crate::compiler::ClModule;
 use crate::driver::{CommandQueue, get_or_make, is_out_of_memory};
 use crate::mechanism::Mechanism;
 use crate::memory::{Memory, Pinned};
@@ -114,6 +118,21 @@ unsafe impl Device for ClDevice {
 
     fn needs_mapping(&self, kind: Kind) -> bool {
         self.mechanism == Mechanism::Coarse && kind.is_host_accessible()
+    }
+
+    fn compile(&self, source: &CStr) -> Result<Box<dyn Module>> {
+        Ok(Box::new(ClModule::compile(
+            &self.platform,
+            self.device,
+            source,
+        )?))
+    }
+
+    unsafe fn load(&self, binary: &[u8]) -> Result<Box<dyn Module>> {
+        // SAFETY: the caller vouched for the bytes.
+        Ok(Box::new(unsafe {
+            ClModule::load(&self.platform, self.device, binary)
+        }?))
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {

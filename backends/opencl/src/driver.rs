@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use cl3::OpenClRuntime;
 use cl3::ext::{
-    CL_DEVICE_NOT_AVAILABLE, CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST,
+    CL_DEVICE_NOT_AVAILABLE, CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST, CL_INVALID_BINARY,
     CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, CL_OUT_OF_RESOURCES, CL_SUCCESS,
 };
 use opencl3::error_codes::{DLOPEN_FUNCTION_NOT_AVAILABLE, error_text};
@@ -72,6 +72,7 @@ pub(crate) fn error(call: &'static str, code: cl_int) -> Error {
         CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST => {
             "earlier work failed: check the kernels on this queue and those it waited for"
         }
+        CL_INVALID_BINARY => "load a binary that this driver made for this device",
         _ => "update the OpenCL driver, or set USM_OPENCL_MECHANISM to `fine` or `coarse`",
     };
     Error::driver(crate::NAME, call, code.into(), error_text(code), advice)
@@ -108,7 +109,7 @@ macro_rules! object {
         $(#[$doc])*
         pub(crate) struct $name(Handle);
 
-        // SAFETY: every OpenCL call on this type of object is thread-safe.
+        // SAFETY: every OpenCL call is thread-safe, but for those that set a kernel's arguments.
         unsafe impl Send for $name {}
         // SAFETY: as above.
         unsafe impl Sync for $name {}
@@ -154,4 +155,14 @@ object!(
     /// A `cl_mem`.
     Buffer,
     clReleaseMemObject
+);
+object!(
+    /// A `cl_program`.
+    Program,
+    clReleaseProgram
+);
+object!(
+    /// A `cl_kernel`, whose holder sets its arguments on one thread at a time.
+    KernelObject,
+    clReleaseKernel
 );

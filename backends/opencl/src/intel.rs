@@ -38,6 +38,7 @@ pub(crate) struct Usm {
     free: ext::clMemFreeINTEL_fn,
     copy: ext::clEnqueueMemcpyINTEL_fn,
     fill: ext::clEnqueueMemFillINTEL_fn,
+    argument: ext::clSetKernelArgMemPointerINTEL_fn,
     migrate: ext::clEnqueueMigrateMemINTEL_fn,
 }
 
@@ -74,6 +75,7 @@ impl Usm {
                 free: Some(resolve(platform, c"clMemFreeINTEL")?),
                 copy: Some(resolve(platform, c"clEnqueueMemcpyINTEL")?),
                 fill: Some(resolve(platform, c"clEnqueueMemFillINTEL")?),
+                argument: Some(resolve(platform, c"clSetKernelArgMemPointerINTEL")?),
                 migrate: resolve(platform, c"clEnqueueMigrateMemINTEL"),
             })
         }
@@ -163,6 +165,24 @@ impl Usm {
             call!(
                 self.fill,
                 "clEnqueueMemFillINTEL"(queue, dst, pattern, length, bytes, 0, null(), null_mut())
+            )
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The kernel is this platform's, and no other thread uses it.
+    pub(crate) unsafe fn set_argument(
+        &self,
+        kernel: Handle,
+        index: u32,
+        ptr: *const c_void,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            call!(
+                self.argument,
+                "clSetKernelArgMemPointerINTEL"(kernel, index, ptr)
             )
         }
     }

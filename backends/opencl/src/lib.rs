@@ -6,10 +6,12 @@
 //!
 //! The handles are a `cl_context`, a `cl_device_id` and an in-order `cl_command_queue`.
 
+mod compiler;
 mod device;
 mod driver;
 mod info;
 mod intel;
+mod kernel;
 mod mechanism;
 mod memory;
 mod platform;

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cl3::ext::{CL_COMPLETE, CL_EVENT_COMMAND_EXECUTION_STATUS};
 use opencl3::types::{CL_NON_BLOCKING, cl_int};
-use usm_core::{Address, Fence, Gate, Handle, Location, Queue, Result};
+use usm_core::{Address, Fence, Gate, Handle, Kernel, Launch, Location, Queue, Result};
 
 use crate::driver::{CommandQueue, Event, call, create, warn_on};
+use crate::kernel::ClKernel;
 use crate::platform::Platform;
 
 /// The longest fill pattern: the size of OpenCL's largest type.
@@ -101,6 +102,13 @@ unsafe impl Queue for ClQueue {
         };
         // SAFETY: the caller vouches for the range, which is shared USM on this device.
         unsafe { intel.migrate(self.queue.raw(), at.ptr.cast(), bytes, to)? };
+        self.flush()
+    }
+
+    unsafe fn launch(&mut self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()> {
+        let kernel = kernel.downcast::<ClKernel>()?;
+        // SAFETY: the caller vouches for the launch.
+        unsafe { kernel.launch(self.queue.raw(), launch) }?;
         self.flush()
     }
 

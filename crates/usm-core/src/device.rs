@@ -1,8 +1,10 @@
 //! Backends and their devices.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 
-use crate::{Allocation, DeviceInfo, DeviceType, Kind, Queue, Request, Result, VirtualMemory};
+use crate::{
+    Allocation, DeviceInfo, DeviceType, Error, Kind, Module, Queue, Request, Result, VirtualMemory,
+};
 
 /// A driver's own object, such as a context or a stream. Each backend says what it points to.
 pub type Handle = *mut c_void;
@@ -86,6 +88,22 @@ pub unsafe trait Device: Send + Sync + 'static {
 
     /// Makes a queue whose work is independent of every other queue's.
     fn queue(&self) -> Result<Box<dyn Queue>>;
+
+    /// Compiles and loads source that starts with `usm`'s dialect: CUDA, HIP or OpenCL C.
+    fn compile(&self, _source: &CStr) -> Result<Box<dyn Module>> {
+        let backend = self.info().backend;
+        Err(Error::Unsupported(format!("{backend} has no compiler")))
+    }
+
+    /// Loads the driver's own form of code, which is not empty.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are a compiler's whole and unchanged output.
+    unsafe fn load(&self, _binary: &[u8]) -> Result<Box<dyn Module>> {
+        let backend = self.info().backend;
+        Err(Error::Unsupported(format!("{backend} loads no binaries")))
+    }
 
     /// Lets this device reach all device memory, present and future, of one of its
     /// [`DeviceInfo::peers`]. Repeating it is harmless.

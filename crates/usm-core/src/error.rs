@@ -1,5 +1,6 @@
 //! The one error type of every crate in the workspace.
 
+use std::ffi::CStr;
 use std::fmt;
 
 use bytesize::ByteSize;
@@ -28,6 +29,9 @@ pub enum Error {
     /// The device cannot do this.
     #[error("{0}")]
     Unsupported(String),
+    /// A kernel does not compile. The text has the compiler's log.
+    #[error("{0}")]
+    Compile(String),
     /// A device filter could not be read.
     #[error("{0}")]
     InvalidFilter(String),
@@ -40,6 +44,22 @@ pub enum Error {
 }
 
 impl Error {
+    /// An [`Error::Compile`] from a compiler's log, which may end in a NUL.
+    pub fn compile(compiler: &str, log: &[u8]) -> Self {
+        let log = String::from_utf8_lossy(log);
+        let log = log.trim_end_matches('\0').trim();
+        Error::Compile(format!("{compiler}: the kernels do not compile:\n{log}"))
+    }
+
+    /// The error for an argument whose size the driver refuses, though it did not tell the right one.
+    #[cold]
+    pub fn argument_size(kernel: &CStr, index: u32, size: usize) -> Self {
+        Error::InvalidArgument(format!(
+            "cannot launch {kernel:?}: argument {index} has a size of {size} bytes, \
+             but the kernel takes another"
+        ))
+    }
+
     /// An [`Error::Driver`] from the fields of a [`DriverError`].
     #[cold]
     pub fn driver(

@@ -6,13 +6,15 @@
 //! backend never sees an empty range, a pointer out of bounds or memory that is freed while in use.
 //!
 //! `usm` opens a backend at most once and keeps its devices until the process ends. It drops
-//! queues and allocations only after their work has ended, and never from a destructor that runs
+//! queues, modules and allocations only after their work has ended, and never from a destructor that runs
 //! at exit or in a forked child. A backend does not print, and does not panic on anything that a
 //! driver does.
 
 mod device;
 mod error;
+mod grid;
 mod info;
+mod kernel;
 pub mod kind;
 mod memory;
 mod pages;
@@ -20,7 +22,9 @@ mod queue;
 
 pub use device::{Backend, Device, Found, Handle};
 pub use error::{DriverError, Error, OutOfMemory, Result};
+pub use grid::{Extent, Grid};
 pub use info::{Details, DeviceInfo, DeviceType, MemoryPool, Segment, SharedMemory};
+pub use kernel::{Arg, CachePreference, Kernel, KernelInfo, Launch, Module, Parameter};
 pub use kind::{HostAccessible, Kind, UsmKind};
 pub use memory::{Address, Advice, Allocation, Grain, Location, MapAccess, Request};
 pub use pages::{Page, Reservation, VirtualMemory};

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::{Address, Advice, Handle, Location, Result};
+use crate::{Address, Advice, Error, Handle, Kernel, Launch, Location, Result};
 
 /// An in-order stream of work on one device. It is idle when dropped.
 ///
@@ -56,6 +56,16 @@ pub unsafe trait Queue: Send + 'static {
     /// As for [`prefetch`](Self::prefetch).
     unsafe fn advise(&mut self, _at: Address, _bytes: usize, _advice: Advice) -> Result<()> {
         Ok(())
+    }
+
+    /// Runs a kernel. The arguments are not borrowed past the call.
+    ///
+    /// # Safety
+    ///
+    /// The kernel is this device's and lives until a later fence is done. The launch is as its
+    /// fields say. The kernel touches only its memory, which is as for [`copy`](Self::copy).
+    unsafe fn launch(&mut self, _kernel: &dyn Kernel, _launch: Launch<'_>) -> Result<()> {
+        Err(Error::Unsupported("this backend runs no kernels".into()))
     }
 
     /// A fence that is done once all work enqueued so far has ended.

@@ -29,6 +29,7 @@
 mod buffer;
 mod device;
 mod insight;
+mod kernel;
 mod order;
 mod pool;
 mod queue;
@@ -41,6 +42,7 @@ pub use buffer::{AnyBuffer, AnyKind, Buffer, DeviceBuffer, HostBuffer, Rejected,
 pub use bytemuck::{Pod, Zeroable};
 pub use device::{Device, Stats};
 pub use insight::{Report, Usage};
+pub use kernel::{Argument, ArgumentList, Arguments, Indirect, Kernel, Module};
 pub use order::Mark;
 pub use pool::{PointerInfo, pointer_info, pointer_kind};
 pub use queue::{Access, External, Options, Queue, Stall};
@@ -49,8 +51,9 @@ pub use span::{Span, SpanMut};
 /// The traits that a backend implements.
 pub use usm_core as backend;
 pub use usm_core::{
-    Advice, DeviceInfo, DeviceType, DriverError, Error, Grain, Handle, HostAccessible, Kind,
-    Location, OutOfMemory, Result, SharedMemory, UsmKind, kind,
+    Advice, CachePreference, DeviceInfo, DeviceType, DriverError, Error, Extent, Grain, Grid,
+    Handle, HostAccessible, KernelInfo, Kind, Location, OutOfMemory, Parameter, Result,
+    SharedMemory, UsmKind, kind,
 };
 /// The built-in backend.
 pub use usm_native as native;

@@ -152,6 +152,13 @@ export! { state, current() != 0;
         state.pinned.insert(ptr, if code == 0 { bytes } else { 0 });
         put(at, ptr) + code
     }
+    cuModuleLoadDataEx(at, _, _, _, _) { put(at, 1_usize) }
+    cuModuleUnload(_) { 0 }
+    cuModuleGetFunction(at, _, _) { put(at, 1_usize) }
+    cuFuncGetAttribute(at, _, _) { put(at, 9) }
+    cuFuncSetAttribute(_, _, _) { 0 }
+    cuFuncSetCacheConfig(_, _) { 0 }
+    cuLaunchKernel(_) { 0 }
     cuMemFree_v2(_) { 0 }
     cuMemFreeHost(_) { 0 }
     cuMemPrefetchAsync(_, _, _, _) { 0 }

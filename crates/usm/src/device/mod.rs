@@ -148,11 +148,14 @@ impl Device {
         }
     }
 
-    /// Gives all cached memory back to the driver, along with the driver's part of dropped queues.
-    /// It waits for any work that still uses them.
+    /// Gives all cached memory back to the driver, along with the driver's part of dropped queues
+    /// and modules. It waits for any work that still uses them.
     pub fn trim(&self) -> Result<()> {
         fork::check()?;
-        let result = self.0.close_retired().and(self.0.release_all());
+        let unloaded = self.0.retired_code.unload_all();
+        let result = unloaded
+            .and(self.0.close_retired())
+            .and(self.0.release_all());
         self.0.raw.trim();
         result
     }

@@ -7,6 +7,7 @@ use usm_core::OutOfMemory;
 
 use super::Stats;
 use crate::insight::debug;
+use crate::kernel::Retired;
 use crate::order::Line;
 use crate::pool::{Account, Flavour, Pool};
 use crate::settings::Settings;
@@ -30,6 +31,7 @@ pub(crate) struct DeviceState {
     plain_pools: OnceLock<[&'static Pool; 3]>,
     pools: Mutex<Vec<&'static Pool>>,
     lines: Mutex<Lines>,
+    pub(crate) retired_code: Retired,
     enabled_peers: Mutex<Vec<u32>>,
     pub(super) handler: Mutex<Option<Handler>>,
 }
@@ -59,6 +61,7 @@ impl DeviceState {
             plain_pools: OnceLock::new(),
             pools: Mutex::default(),
             lines: Mutex::default(),
+            retired_code: Retired::default(),
             enabled_peers: Mutex::default(),
             handler: Mutex::default(),
         });

@@ -8,7 +8,7 @@ use crate::order::{Mode, Touch, Turn};
 use crate::span::Bytes;
 use crate::{Handle, Result, Span, SpanMut};
 
-/// A buffer or span that foreign work touches, and how: see [`Queue::external`].
+/// A buffer or span that a kernel or foreign work touches, and how: see [`Queue::external`].
 #[derive(Clone, Copy)]
 pub struct Access<'a> {
     pub(crate) bytes: Bytes<'a>,
@@ -128,7 +128,7 @@ pub(super) fn touches<'a>(
 }
 
 /// Whether the CPU is likely to wait for a result of this work.
-fn is_awaited(touches: &[Touch<'_>]) -> bool {
+pub(crate) fn is_awaited(touches: &[Touch<'_>]) -> bool {
     touches
         .iter()
         .any(|(memory, mode)| *mode == Mode::Write && memory.kind().is_host_accessible())

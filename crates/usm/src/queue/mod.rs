@@ -11,6 +11,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use self::alloc::Options;
+pub(crate) use self::external::is_awaited;
 pub use self::external::{Access, External};
 pub(crate) use self::staging::Staging;
 pub use self::stall::Stall;
@@ -27,7 +28,7 @@ use crate::{Device, Mark, Result};
 /// the last one neither waits for its work nor cancels it.
 #[derive(Clone)]
 pub struct Queue {
-    line: &'static Line,
+    pub(crate) line: &'static Line,
     pools: [&'static Pool; 3],
     _lease: Arc<Lease>,
 }

@@ -96,7 +96,9 @@ pub(super) const DRIVER_TABLES: Api = Api {
     headers: API.headers,
     source: "#include <level_zero/ze_ddi.h>",
     functions: &[],
-    items: &["ze_(global|driver|device|context|mem|command_list|event_pool|event|module|module_build_log|kernel)_dditable_t"],
+    items: &[
+        "ze_(global|driver|device|context|mem|command_list|event_pool|event|module|module_build_log|kernel)_dditable_t",
+    ],
     opaque: &["ze_pfn.*"],
     statuses: &[],
 };

@@ -1,0 +1,123 @@
+//! Building programs from source, SPIR-V and binaries.
+
+use std::ffi::CStr;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use cl3::ext::{
+    CL_BUILD_PROGRAM_FAILURE, CL_PROGRAM_BINARIES, CL_PROGRAM_BUILD_LOG, CL_PROGRAM_DEVICES,
+};
+use cl3::program::{get_program_build_data, get_program_info};
+use opencl3::device::Device;
+use usm_core::{Error, Handle, Kernel, Module, Result};
+
+use crate::driver::{Program, check, create, error, invoke};
+use crate::kernel::ClKernel;
+use crate::platform::Platform;
+
+const SPIRV_MAGIC: [u8; 4] = 0x0723_0203_u32.to_ne_bytes();
+
+/// A program that has been built for one device.
+#[derive(Clone)]
+pub(crate) struct ClModule {
+    pub(crate) program: Arc<Program>,
+    pub(crate) device: Device,
+    pub(crate) platform: Arc<Platform>,
+}
+
+impl ClModule {
+    pub(crate) fn compile(platform: &Arc<Platform>, device: Device, source: &CStr) -> Result<Self> {
+        let context = platform.context()?;
+        // SAFETY: the list is one terminated string, and the new program is ours.
+        unsafe {
+            let program = create!(clCreateProgramWithSource(
+                context,
+                1,
+                &source.as_ptr(),
+                null()
+            ))?;
+            Self::build(platform, device, program)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`usm_core::Device::load`].
+    pub(crate) unsafe fn load(
+        platform: &Arc<Platform>,
+        device: Device,
+        binary: &[u8],
+    ) -> Result<Self> {
+        let (context, start, len) = (platform.context()?, binary.as_ptr(), binary.len());
+        let is_spirv = binary.starts_with(&SPIRV_MAGIC);
+        if is_spirv && !device.il_version().is_ok_and(|it| it.contains("SPIR-V")) {
+            return Err(Error::Unsupported(
+                "opencl: this driver takes no SPIR-V; `compile` the source".into(),
+            ));
+        }
+        // SAFETY: the caller vouched for the bytes, each list has one item, and the program is ours.
+        unsafe {
+            let program = if is_spirv {
+                create!(clCreateProgramWithIL(context, start.cast(), len))
+            } else {
+                create!(clCreateProgramWithBinary(
+                    context,
+                    1,
+                    &device.id(),
+                    &len,
+                    &start,
+                    null_mut()
+                ))
+            };
+            Self::build(platform, device, program?)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The caller hands over a new program of the platform's context.
+    unsafe fn build(platform: &Arc<Platform>, device: Device, raw: Handle) -> Result<Self> {
+        let (id, options) = (device.id(), c"-cl-kernel-arg-info".as_ptr());
+        // SAFETY: the caller vouched for the program, and the list is one device.
+        let (program, status) = unsafe {
+            let program = Arc::new(Program::own(raw));
+            (
+                program,
+                invoke!(clBuildProgram(raw, 1, &id, options, None, null_mut()))?,
+            )
+        };
+        if status == CL_BUILD_PROGRAM_FAILURE {
+            let log = get_program_build_data(raw, id, CL_PROGRAM_BUILD_LOG).unwrap_or_default();
+            return Err(Error::compile(crate::NAME, &log));
+        }
+        check("clBuildProgram", status)?;
+        let platform = platform.clone();
+        Ok(Self {
+            program,
+            device,
+            platform,
+        })
+    }
+}
+
+impl Module for ClModule {
+    fn kernel(&self, name: &CStr) -> Result<Option<Box<dyn Kernel>>> {
+        Ok(ClKernel::new(self.clone(), name)?.map(|kernel| Box::new(kernel) as _))
+    }
+
+    fn binary(&self) -> Result<Vec<u8>> {
+        let get = |property| {
+            get_program_info(self.program.raw(), property)
+                .map_err(|code| error("clGetProgramInfo", code))
+        };
+        // There is one for each device of the context, and only ours is not empty.
+        let devices = get(CL_PROGRAM_DEVICES)?.to_vec_intptr();
+        let mut binaries = devices
+            .into_iter()
+            .zip(get(CL_PROGRAM_BINARIES)?.to_vec_vec_uchar());
+        let ours =
+            binaries.find(|(id, binary)| *id == self.device.id() as isize && !binary.is_empty());
+        ours.map(|(_, binary)| binary)
+            .ok_or_else(|| Error::Unsupported("opencl: this driver gives no binary".into()))
+    }
+}

@@ -1,0 +1,114 @@
+//! Keeping code loaded until its last launch has ended.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use usm_core::{Kernel, Module};
+
+use crate::Result;
+use crate::device::DeviceState;
+use crate::order::{Stamp, Stamps};
+use crate::sync::fork;
+
+/// One kernel of a module.
+pub(super) struct Entry {
+    pub(super) name: String,
+    pub(super) raw: Box<dyn Kernel>,
+}
+
+/// The driver's objects, in the order to drop them.
+#[derive(Default)]
+struct Code {
+    kernels: Mutex<BTreeMap<String, Arc<Entry>>>,
+    /// A closure has none.
+    module: Option<Box<dyn Module>>,
+    /// The last launch on each line.
+    launches: Mutex<Stamps>,
+}
+
+/// What a module and its kernels share. Dropping it only hands the code to the device's [`Retired`].
+pub(super) struct Loaded {
+    pub(super) device: &'static DeviceState,
+    code: Code,
+}
+
+impl Loaded {
+    pub(super) fn new(device: &'static DeviceState, module: Option<Box<dyn Module>>) -> Arc<Self> {
+        device.retired_code.unload_idle();
+        let code = Code {
+            module,
+            ..Code::default()
+        };
+        Arc::new(Self { device, code })
+    }
+
+    pub(super) fn raw(&self) -> Option<&dyn Module> {
+        self.code.module.as_deref()
+    }
+
+    /// The kernel called `name`, which `make` makes the first time.
+    pub(super) fn entry(
+        &self,
+        name: &str,
+        make: impl FnOnce(Option<&dyn Module>) -> Result<Box<dyn Kernel>>,
+    ) -> Result<Arc<Entry>> {
+        let mut kernels = self.code.kernels.lock();
+        if let Some(entry) = kernels.get(name) {
+            return Ok(entry.clone());
+        }
+        let entry = Arc::new(Entry {
+            name: name.into(),
+            raw: make(self.raw())?,
+        });
+        kernels.insert(name.into(), entry.clone());
+        Ok(entry)
+    }
+
+    #[inline]
+    pub(super) fn note(&self, launch: Stamp) {
+        self.code.launches.lock().add(launch);
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        let code = std::mem::take(&mut self.code);
+        match fork::check() {
+            Ok(()) => self.device.retired_code.0.lock().push(code),
+            Err(_) => std::mem::forget(code),
+        }
+    }
+}
+
+/// A device's code that nobody can launch any more.
+#[derive(Default)]
+pub(crate) struct Retired(Mutex<Vec<Code>>);
+
+impl Retired {
+    /// Unloads all that `has_ended` holds for. That runs users' destructors, so no lock is held.
+    fn unload(&self, mut has_ended: impl FnMut(&Stamps) -> bool) {
+        let mut all = std::mem::take(&mut *self.0.lock());
+        all.retain_mut(|code| !has_ended(code.launches.get_mut()));
+        self.0.lock().append(&mut all);
+    }
+
+    fn unload_idle(&self) {
+        self.unload(|launches| {
+            launches.iter().all(|launch| {
+                launch.line.refresh(launch.number);
+                launch.is_done()
+            })
+        });
+    }
+
+    /// Waits for its launches, and unloads it.
+    pub(crate) fn unload_all(&self) -> Result<()> {
+        let mut result = Ok(());
+        self.unload(|launches| {
+            let ended = launches.wait();
+            ended.map_err(|error| result = Err(error)).is_ok()
+        });
+        result
+    }
+}
