@@ -4,12 +4,12 @@ use std::ffi::{CStr, CString, c_void};
 use std::ptr::{null, null_mut};
 
 use cl3::ext::{
-    CL_INVALID_ARG_SIZE, CL_INVALID_KERNEL_NAME, CL_KERNEL_ARG_ADDRESS_LOCAL,
-    CL_KERNEL_ARG_ADDRESS_PRIVATE, CL_KERNEL_ARG_ADDRESS_QUALIFIER, CL_KERNEL_EXEC_INFO_SVM_PTRS,
-    CL_KERNEL_EXEC_INFO_USM_PTRS_INTEL, CL_KERNEL_LOCAL_MEM_SIZE, CL_KERNEL_NUM_ARGS,
-    CL_KERNEL_PRIVATE_MEM_SIZE, CL_KERNEL_WORK_GROUP_SIZE,
+    self, CL_INVALID_ARG_SIZE, CL_INVALID_KERNEL_NAME, CL_KERNEL_ARG_ADDRESS_LOCAL,
+    CL_KERNEL_ARG_ADDRESS_PRIVATE, CL_KERNEL_ARG_ADDRESS_QUALIFIER, CL_KERNEL_LOCAL_MEM_SIZE,
+    CL_KERNEL_NUM_ARGS, CL_KERNEL_PRIVATE_MEM_SIZE, CL_KERNEL_WORK_GROUP_SIZE,
 };
 use cl3::kernel::{get_kernel_arg_info, get_kernel_info, get_kernel_work_group_info};
+use opencl3::types::CL_TRUE;
 use parking_lot::Mutex;
 use usm_core::{Arg, Error, Handle, Kernel, KernelInfo, Launch, Parameter, Result};
 
@@ -166,27 +166,36 @@ impl ClKernel {
     ///
     /// The pointers are into live allocations.
     unsafe fn declare(&self, instance: &mut Instance, launch: Launch<'_>) -> Result<()> {
-        let property = match self.module.platform.intel {
-            Some(_) => CL_KERNEL_EXEC_INFO_USM_PTRS_INTEL,
-            None => CL_KERNEL_EXEC_INFO_SVM_PTRS,
-        };
+        const USM_KINDS: [u32; 3] = [
+            ext::CL_KERNEL_EXEC_INFO_INDIRECT_HOST_ACCESS_INTEL,
+            ext::CL_KERNEL_EXEC_INFO_INDIRECT_DEVICE_ACCESS_INTEL,
+            ext::CL_KERNEL_EXEC_INFO_INDIRECT_SHARED_ACCESS_INTEL,
+        ];
         if launch.indirect.is_empty() {
             return Ok(());
         }
         instance.has_indirect = true;
-        let (size, list) = (
-            size_of_val(launch.indirect),
-            launch.indirect.as_ptr().cast(),
-        );
-        // SAFETY: the caller vouched for the pointers, and the driver copies the list.
-        unsafe {
-            call!(clSetKernelExecInfo(
-                instance.object.raw(),
-                property,
-                size,
-                list
-            ))
+        let (kernel, list) = (instance.object.raw(), launch.indirect);
+        // SAFETY: the caller vouched for the pointers, and each value has the size given.
+        let set = |property, size, value| unsafe {
+            call!(clSetKernelExecInfo(kernel, property, size, value))
+        };
+        if self.module.platform.intel.is_none() {
+            return set(
+                ext::CL_KERNEL_EXEC_INFO_SVM_PTRS,
+                size_of_val(list),
+                list.as_ptr().cast(),
+            );
         }
+        // Intel's CPU runtime refuses a list of USM pointers, so whole kinds are allowed.
+        let allow = |kind| {
+            set(
+                kind,
+                size_of_val(&CL_TRUE),
+                std::ptr::from_ref(&CL_TRUE).cast(),
+            )
+        };
+        USM_KINDS.into_iter().try_for_each(allow)
     }
 }
 

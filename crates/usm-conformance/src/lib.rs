@@ -69,6 +69,9 @@ pub enum Need {
     /// Queues really run their work. Only a driver with no hardware behind it lacks this. It is
     /// never probed, since a broken driver would look the same: see [`Runner::without`].
     Bytes,
+    /// Kernels really run, as a simulated GPU's do not. It is never probed either. A test that
+    /// compiles is also skipped where there is no compiler.
+    Kernels,
     /// The device has virtual memory.
     Pages,
     /// A [registered](usm::register) backend lists it, as one from [`Device::from_raw`] is not.

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use usm::{AnyBuffer, Device, Error, Kind, Options, OutOfMemory, Pod, Queue};
+use usm::{AnyBuffer, Device, Error, Kind, Module, Options, OutOfMemory, Pod, Queue};
 
 use crate::Need;
 use crate::check::{Checked, Stop, case, same};
@@ -33,10 +33,18 @@ impl Rig {
             Need::Pages if self.device.raw().virtual_memory().is_none() => {
                 Err(Stop::Skipped("the device has no virtual memory".into()))
             }
-            Need::Bytes | Need::Pages => Ok(()),
+            Need::Bytes | Need::Kernels | Need::Pages => Ok(()),
             Need::Listed => self.listed().map(drop),
             Need::Sibling => self.sibling().map(drop),
             Need::Peer => self.peer().map(drop),
+        }
+    }
+
+    /// What the device's compiler makes of `source`. The test is skipped if it has none.
+    pub(crate) fn compile(&self, source: &str) -> Checked<usm::Result<Module>> {
+        match self.device.compile(source) {
+            Err(Error::Unsupported(why) | Error::Unavailable(why)) => Err(Stop::Skipped(why)),
+            compiled => Ok(compiled),
         }
     }
 

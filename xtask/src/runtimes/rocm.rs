@@ -90,6 +90,10 @@ fn simulated(libraries: PathBuf, devices: &[&str]) -> Result<Setup> {
     Ok(Setup::on(devices.iter().copied())
         .libraries(libraries)
         .env("LD_PRELOAD", cargo::product("usm-kfd-sim")?)
+        .env(
+            "USM_TEST_NO_KERNELS",
+            "the simulator runs no GPU instructions",
+        )
         // On gfx942 HIP would write kernel arguments to device memory with the CPU.
         .env("HIP_FORCE_DEV_KERNARG", "0"))
 }

@@ -5,6 +5,8 @@ mod buffers;
 mod cpu;
 mod devices;
 mod external;
+mod kernels;
+mod launches;
 mod limits;
 mod marks;
 mod ordering;
@@ -22,6 +24,8 @@ pub(crate) const ALL: &[&[crate::Test]] = &[
     cpu::TESTS,
     reuse::TESTS,
     external::TESTS,
+    kernels::TESTS,
+    launches::TESTS,
     devices::TESTS,
     stress::TESTS,
 ];
