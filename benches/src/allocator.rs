@@ -25,6 +25,11 @@ pub(crate) trait Allocator: Sync {
     unsafe fn free(&self, stream: &Self::Stream, block: Self::Block) -> Result<()>;
 
     fn address(block: &Self::Block) -> *const u8;
+
+    /// Its calls to the driver so far, if it counts them.
+    fn driver_calls(&self) -> Option<u64> {
+        None
+    }
 }
 
 /// Memory of kind `K`, through usm's safe interface.
@@ -57,6 +62,10 @@ impl<K: UsmKind> Allocator for Usm<K> {
 
     fn address(block: &Self::Block) -> *const u8 {
         block.as_ptr()
+    }
+
+    fn driver_calls(&self) -> Option<u64> {
+        Some(self.0.stats(K::KIND).driver_calls)
     }
 }
 

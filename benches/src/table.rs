@@ -111,7 +111,9 @@ impl fmt::Display for Table {
             table.set_header([String::new()].into_iter().chain(names));
             for (row, name) in self.rows.iter().enumerate() {
                 let cells = self.columns.iter().map(|column| column.cell(row));
-                table.add_row([text(name)].into_iter().chain(cells));
+                if cells.clone().any(|cell| !cell.is_empty()) {
+                    table.add_row([text(name)].into_iter().chain(cells));
+                }
             }
             for column in table.column_iter_mut().skip(1) {
                 column.set_cell_alignment(CellAlignment::Right);

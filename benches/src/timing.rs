@@ -1,8 +1,8 @@
 //! The loops that time every allocator.
 //!
-//! A load is a seeded sequence of steps, the same for all. A first pass finds how much of it fits in
-//! [`PASS`], so that slow allocators do not take minutes; a second warms up; and the figure is the
-//! median of [`ROUNDS`] more. A round lasts from its first thread's start to its last thread's end.
+//! A load is a seeded sequence of steps, the same for all. Each of [`WARM_UPS`] passes runs as much of
+//! it as fits in [`PASS`], so that slow allocators do not take minutes. The figure is the median of
+//! [`ROUNDS`] more passes as long as the last, each from its first thread's start to its last one's end.
 
 use std::hint::black_box;
 use std::ops::Range;
@@ -12,9 +12,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 use fastrand::Rng;
+use parking_lot::Mutex;
 
 use crate::allocator::Allocator;
 
+const WARM_UPS: usize = 3;
 const ROUNDS: usize = 5;
 const PASS: Duration = Duration::from_millis(80);
 /// A pass is a multiple of this many steps.
@@ -42,6 +44,13 @@ pub(crate) enum Step {
     Replace,
 }
 
+/// What the timed rounds of a load took.
+pub(crate) struct Timed {
+    /// For each step of each thread.
+    pub(crate) nanoseconds: f64,
+    pub(crate) driver_calls: Option<u64>,
+}
+
 impl Load {
     pub(crate) const PAIR: Self = Self {
         live: 0,
@@ -61,11 +70,11 @@ impl Load {
         (low + (high - low) * random.f64()).exp2() as u32
     }
 
-    /// Nanoseconds for each step of each thread.
-    pub(crate) fn time<A: Allocator>(&self, allocator: &A) -> Result<f64> {
+    pub(crate) fn time<A: Allocator>(&self, allocator: &A) -> Result<Timed> {
         let streams = (0..self.streams).map(|number| allocator.stream(number));
         let streams = streams.collect::<Result<Vec<_>>>()?;
         let (barrier, common) = (Barrier::new(self.threads), AtomicUsize::new(usize::MAX));
+        let calls = Mutex::new(Vec::new());
         let run = |thread: usize| {
             let mut worker = Worker::new(self, allocator, &streams[thread % self.streams], thread);
             // A thread that has failed keeps meeting the others at the barrier.
@@ -75,13 +84,21 @@ impl Load {
                     worker = Err(error);
                 }
             };
+            (1..WARM_UPS).for_each(|_| together(&mut |worker| worker.fit().map(drop)));
             together(&mut |worker| {
                 worker
                     .fit()
                     .map(|steps| _ = common.fetch_min(steps, Relaxed))
             });
+            let count_calls = || {
+                if barrier.wait().is_leader() {
+                    calls.lock().push(allocator.driver_calls());
+                }
+                barrier.wait();
+            };
+            count_calls();
             let mut rounds = Vec::new();
-            for _ in 0..=ROUNDS {
+            for _ in 0..ROUNDS {
                 together(&mut |worker| {
                     let start = Instant::now();
                     worker.run(0..common.load(Relaxed))?;
@@ -89,7 +106,7 @@ impl Load {
                     Ok(())
                 });
             }
-            barrier.wait();
+            count_calls();
             worker.map(|_| rounds)
         };
         let threads = std::thread::scope(|scope| {
@@ -104,7 +121,11 @@ impl Load {
             let span = spans.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))?;
             Some((span.end - span.start).as_secs_f64() * 1e9)
         };
-        Ok(median((1..=ROUNDS).filter_map(whole)) / common.into_inner() as f64)
+        let calls = calls.into_inner();
+        Ok(Timed {
+            nanoseconds: median((0..ROUNDS).filter_map(whole)) / common.into_inner() as f64,
+            driver_calls: calls[1].zip(calls[0]).map(|(after, before)| after - before),
+        })
     }
 
     /// Nanoseconds to look up a random byte of a random live block. `finds` must find it.

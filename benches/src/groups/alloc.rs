@@ -27,8 +27,21 @@ pub(super) fn run(bench: &Bench) -> Result<Vec<Table>> {
     ];
     let mut table = Table::new("Allocate and free: ns per pair, on each thread", rows);
     table.note("Mixed: 1,000 live blocks a thread, log-uniform from 256 B to 16 MiB, a random one replaced.");
-    let ours = time(loads, &Usm::<kind::Device>::on(&bench.device))?;
-    table.column("usm", ours);
+    let ours = {
+        let usm = Usm::<kind::Device>::on(&bench.device);
+        let timed = loads.iter().map(|load| load.time(&usm));
+        timed.collect::<Result<Vec<_>>>()?
+    };
+    table.column("usm", ours.iter().map(|it| it.nanoseconds));
+    let calls: Vec<_> = ours
+        .iter()
+        .flat_map(|it| it.driver_calls)
+        .map(|n| n.to_string())
+        .collect();
+    table.note(format!(
+        "usm's driver calls in the timed rounds, by row: {}.",
+        calls.join(", ")
+    ));
 
     let gpu = Gpu::of(&bench.device);
     let torch = |gpu| Shim::open(gpu, shared(&bench.peers.shims()?.torch)?, c"");

@@ -47,7 +47,8 @@ impl Group {
     }
 }
 
-/// A figure for each load.
+/// Nanoseconds for a step of each load.
 fn time(loads: &[Load], allocator: &impl Allocator) -> Result<Vec<f64>> {
-    loads.iter().map(|load| load.time(allocator)).collect()
+    let time = |load: &Load| Ok(load.time(allocator)?.nanoseconds);
+    loads.iter().map(time).collect()
 }

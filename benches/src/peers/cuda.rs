@@ -1,10 +1,9 @@
 //! The CUDA driver, called directly, and its stream-ordered pool.
 
-use std::sync::Mutex;
-
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
+use parking_lot::Mutex;
 use usm::Device;
 
 use super::Handle;
@@ -56,7 +55,7 @@ impl Gpu {
     }
 
     pub(crate) fn stream(&self, number: usize) -> Result<Handle> {
-        let mut streams = self.streams.lock().map_err(|error| anyhow!("{error}"))?;
+        let mut streams = self.streams.lock();
         while streams.len() <= number {
             let stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;
             streams.push(Handle(stream.cast()));

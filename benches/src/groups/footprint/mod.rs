@@ -110,24 +110,17 @@ pub(super) fn run(bench: &Bench) -> Result<Vec<Table>> {
     footprint.compare("usm's waste / best peer's", |ours, best| {
         (ours - 1.0) / (best - 1.0)
     });
-    let all = ours
-        .iter()
-        .map(|it| &it.1)
-        .chain(peers.iter().flat_map(|it| &it.1));
-    let least = all
-        .flatten()
-        .flat_map(|it| it.busy_share)
-        .fold(f64::NAN, f64::min);
-    footprint.note(format!(
-        "In every busy replay, at least {:.0}% of checks found the stream 32 allocations behind.",
-        100.0 * least
-    ));
     Ok(vec![
         footprint,
         table("Footprint: seconds for a cold replay", 3, |it| {
             Some(it.seconds)
         }),
         table("Footprint: driver calls", 0, |it| Some(it.calls? as f64)),
+        table(
+            "Footprint: % of checks that found a busy stream 32 allocations behind",
+            0,
+            |it| Some(100.0 * it.busy_share?),
+        ),
     ])
 }
 
