@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 use usm_core::Handle;
-use usm_cuda_common::{CPU, Driver, NOT_READY, Ordinal, Outcome};
+use usm_cuda_common::{CPU, NOT_READY, Ordinal, Outcome, output};
+use usm_hip_sys::hipStreamNonBlocking;
 
 use crate::library::Runtime;
 
@@ -21,6 +22,14 @@ pub(crate) struct SideStreams(Mutex<BTreeMap<Ordinal, Handle>>);
 unsafe impl Send for SideStreams {}
 // SAFETY: as above.
 unsafe impl Sync for SideStreams {}
+
+/// Each priority has its own hardware queues, so this stream takes none from the application's.
+fn create(hip: &Runtime) -> Outcome<Handle> {
+    const LOW: i32 = 1;
+    let flags = hipStreamNonBlocking;
+    // SAFETY: the call writes one pointer.
+    Ok(unsafe { output(|out| call!(hip.hipStreamCreateWithPriority(out, flags, LOW))) }?.cast())
+}
 
 /// The stream on which to prefetch for `stream`, if any.
 ///
@@ -41,10 +50,7 @@ pub(crate) unsafe fn stream_for(
         return Ok(None);
     }
     let mut streams = hip.side_streams.0.lock();
-    let side = streams
-        .get(&to)
-        .copied()
-        .map_or_else(|| hip.create_stream(), Ok)?;
+    let side = streams.get(&to).copied().map_or_else(|| create(hip), Ok)?;
     streams.insert(to, side);
     Ok(Some(side))
 }

@@ -26,7 +26,10 @@ const MACHINES: [(&str, &str, Machine); 6] = [
 pub(super) fn runtimes() -> Vec<Runtime> {
     let current = MACHINES.map(|(name, about, machine)| {
         Runtime::new(name, about, move || {
-            Ok(machine.configure(simulated(rocm()?, DEVICES)?))
+            // HIP's streams share the copy engines, where a stalled stream's copy can hold up another's.
+            // So the copies that test overlap, of up to 256 KiB, use kernels. Larger ones use engines.
+            let setup = simulated(rocm()?, DEVICES)?.env("GPU_FORCE_BLIT_COPY_SIZE", "256");
+            Ok(machine.configure(setup))
         })
     });
     let old = Runtime::new("rocr5", "ROCr 5.2.3: two simulated gfx90a", || {

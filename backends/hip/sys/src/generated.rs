@@ -2753,6 +2753,13 @@ pub struct Api {
             flags: ::core::ffi::c_uint,
         ) -> hipError_t,
     >,
+    pub hipStreamCreateWithPriority: Option<
+        unsafe extern "C" fn(
+            stream: *mut hipStream_t,
+            flags: ::core::ffi::c_uint,
+            priority: ::core::ffi::c_int,
+        ) -> hipError_t,
+    >,
     pub hipStreamDestroy: Option<
         unsafe extern "C" fn(stream: hipStream_t) -> hipError_t,
     >,
@@ -2873,6 +2880,10 @@ impl Api {
                 hipMemPrefetchAsync: get(&library, "hipMemPrefetchAsync"),
                 hipMemAdvise: get(&library, "hipMemAdvise"),
                 hipStreamCreateWithFlags: get(&library, "hipStreamCreateWithFlags"),
+                hipStreamCreateWithPriority: get(
+                    &library,
+                    "hipStreamCreateWithPriority",
+                ),
                 hipStreamDestroy: get(&library, "hipStreamDestroy"),
                 hipStreamQuery: get(&library, "hipStreamQuery"),
                 hipStreamWaitEvent: get(&library, "hipStreamWaitEvent"),

@@ -39,6 +39,7 @@ pub(super) const API: Api = Api {
         "hipMemPrefetchAsync",
         "hipMemAdvise",
         "hipStreamCreateWithFlags",
+        "hipStreamCreateWithPriority",
         "hipStreamDestroy",
         "hipStreamQuery",
         "hipStreamWaitEvent",
