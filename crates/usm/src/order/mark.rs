@@ -3,9 +3,10 @@
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
 
 use super::{Line, Stamp, Stamps};
-use crate::sync::fork;
+use crate::sync::{exit, fork};
 use crate::{Error, Result};
 
 /// Work that was enqueued up to some moment: see [`Queue::mark`](crate::Queue::mark) and
@@ -78,10 +79,14 @@ impl fmt::Debug for Mark {
 pub(super) struct Sleepers {
     tasks: Vec<(u64, Waker)>,
     is_watched: bool,
+    was_ever_watched: bool,
 }
 
 fn wake_after(Stamp { line, number }: Stamp, waker: &Waker) -> Result<()> {
     let mut sleepers = line.sleepers.lock();
+    if !std::mem::replace(&mut sleepers.was_ever_watched, true) {
+        exit::watch();
+    }
     if !sleepers.is_watched {
         std::thread::Builder::new()
             .name("usm-waker".into())
@@ -118,6 +123,20 @@ fn watch(line: &'static Line) {
         if !is_needed {
             return;
         }
-        has_failed = line.wait(done + 1).is_err();
+        has_failed = poll_until_ended(line, done + 1).is_err();
     }
+}
+
+/// Polls, because a thread that is blocked in a driver can crash when the process exits under it.
+/// That notices the end within a sixteenth of the wait, or the system's shortest sleep.
+fn poll_until_ended(line: &Line, number: u64) -> Result<()> {
+    let start = Instant::now();
+    let has_ended = || {
+        let _running = exit::postpone();
+        line.has_ended(number)
+    };
+    while !has_ended()? {
+        std::thread::sleep((start.elapsed() / 16).min(Duration::from_millis(1)));
+    }
+    Ok(())
 }

@@ -5,6 +5,7 @@
 
 mod barrier;
 mod biased;
+pub(crate) mod exit;
 pub(crate) mod fork;
 mod link;
 pub(crate) mod thread;
