@@ -12,6 +12,7 @@ use usm::{AnyBuffer, Device, DeviceBuffer, Kind, Mark, Options, Queue, Result};
 crate::tests! {
     with_buffers_in_statics_and_thread_locals: twice,
     with_a_thread_local_that_allocates_as_it_ends: twice,
+    after_the_thread_that_opened_the_driver: unless_hip,
     with_running_queues: twice,
     with_a_stalled_queue_and_a_waiting_task: if_bytes_move,
     from_another_thread_while_one_allocates: twice,
@@ -25,6 +26,15 @@ fn twice(mut child: Command) -> Result<Completion, Failed> {
 
 fn if_bytes_move(child: Command) -> Result<Completion, Failed> {
     usm_tests::no_bytes().map_or_else(|| twice(child), |why| Ok(Completion::ignored_with(why)))
+}
+
+fn unless_hip(child: Command) -> Result<Completion, Failed> {
+    match Device::from_env()?.backend() {
+        "hip" => Ok(Completion::ignored_with(
+            "HIP 6.3 crashes so, without usm too",
+        )),
+        _ => twice(child),
+    }
 }
 
 /// Something of everything, with work that nobody has waited for.
@@ -97,8 +107,13 @@ fn with_a_thread_local_that_allocates_as_it_ends() -> Result<()> {
         LATE.set(Some(Late(held.queue.clone())));
         held.mark.wait()
     };
-    std::thread::spawn(set_local).join().expect("a panic")?;
-    set_local()
+    set_local()?;
+    std::thread::spawn(set_local).join().expect("a panic")
+}
+
+fn after_the_thread_that_opened_the_driver() -> Result<()> {
+    let held = std::thread::spawn(|| hold(queue()?)).join();
+    hold(held.expect("a panic")?.queue)?.mark.wait()
 }
 
 fn with_running_queues() -> Result<()> {

@@ -143,3 +143,62 @@ impl Runner {
 fn caught(body: impl FnOnce() -> Checked) -> Checked {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Stop::from_panic(panic)))
 }
+
+#[cfg(test)]
+mod tests {
+    use usm::backend::{Address, Request};
+    use usm::{Kind, kind};
+
+    use super::*;
+    use crate::proxy::Quirks;
+
+    fn run(body: fn(&Rig) -> Checked) -> Outcome {
+        let (path, needs) = ("", &[Need::Bytes]);
+        let test = Test { path, needs, body };
+        let runner = Runner::new(&Device::select("native").unwrap());
+        let skipped = runner.clone().without(Need::Bytes, "why").run(&test);
+        assert_eq!(skipped, Outcome::Skipped("why".into()));
+        runner.run(&test)
+    }
+
+    #[track_caller]
+    fn fails(cause: &str, body: fn(&Rig) -> Checked) {
+        let outcome = run(body);
+        let names_it = matches!(&outcome, Outcome::Failed(message) if message.contains(cause));
+        assert!(names_it, "{outcome:?}");
+    }
+
+    #[test]
+    fn a_panic_and_a_leak_are_failures() {
+        assert_eq!(run(|_| Ok(())), Outcome::Passed);
+        fails("panicked: 7", |_| panic!("{}", 7));
+        fails("left after a trim", |rig| {
+            let queue = rig.private(Quirks::NONE)?.queue()?;
+            std::mem::forget(queue.alloc::<u8, kind::Host>(1)?);
+            Ok(())
+        });
+    }
+
+    /// Fills one allocation from some queues of a proxy, and frees it without waiting.
+    fn fill_from(rig: &Rig, queues: usize) -> Checked {
+        let (raw, kind) = (rig.private(Quirks::NONE)?.raw(), Kind::Device);
+        let (bytes, grain) = (256, None);
+        let memory = raw.allocate(Request { kind, bytes, grain })?.unwrap();
+        let (ptr, owner) = (memory.address().as_ptr(), 0);
+        for mut queue in (0..queues)
+            .map(|_| raw.queue())
+            .collect::<usm::Result<Vec<_>>>()?
+        {
+            // SAFETY: the proxy refuses a fill that would race, and leaks memory that is in use.
+            unsafe { queue.fill(Address { ptr, kind, owner }, &[0], bytes) }?;
+            std::mem::forget(queue);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn the_proxy_catches_a_race_and_an_early_free() {
+        fails("in no order", |rig| fill_from(rig, 2));
+        fails("before its last use", |rig| fill_from(rig, 1));
+    }
+}

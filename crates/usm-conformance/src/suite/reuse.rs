@@ -101,7 +101,8 @@ fn dropping_does_not_wait(rig: &Rig) -> Checked {
 
 fn a_dropped_queues_work_goes_on(rig: &Rig) -> Checked {
     let device = rig.private(Quirks::NONE)?;
-    let [a, b] = queues(&device)?;
+    // The third is dropped at once, so the driver need make no queue during the stall.
+    let [a, b, _] = queues(&device)?;
     let mut x = filled(&a, Kind::Device, MIB, 1)?;
     let stall = Stall::long(&a)?;
     a.fill(&mut x, 2)?;
