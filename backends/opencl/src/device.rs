@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use cl3::ext::{CL_DEVICE_GLOBAL_FREE_MEMORY_AMD, CL_MEM_SVM_FINE_GRAIN_BUFFER};
 use usm_core::{
-    Allocation, Device, DeviceInfo, Grain, Handle, Kind, Module, Queue, Request, Result,
+    Allocation, Device, DeviceInfo, DeviceType, Grain, Handle, Kind, Module, Queue, Request, Result,
 };
 
 use crate::compiler::ClModule;
@@ -141,6 +141,7 @@ unsafe impl Device for ClDevice {
             queue,
             self.platform.clone(),
             self.shared_usm,
+            self.info.device_type == DeviceType::Cpu,
         )))
     }
 }

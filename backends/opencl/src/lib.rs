@@ -9,6 +9,7 @@
 mod compiler;
 mod device;
 mod driver;
+mod exit;
 mod info;
 mod intel;
 mod kernel;

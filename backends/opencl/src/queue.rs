@@ -9,6 +9,7 @@ use opencl3::types::{CL_NON_BLOCKING, cl_int};
 use usm_core::{Address, Fence, Gate, Handle, Kernel, Launch, Location, Queue, Result};
 
 use crate::driver::{CommandQueue, Event, call, create, warn_on};
+use crate::exit::FinishAtExit;
 use crate::kernel::ClKernel;
 use crate::platform::Platform;
 
@@ -16,14 +17,22 @@ use crate::platform::Platform;
 pub(crate) const MAX_PATTERN: usize = 128;
 
 pub(crate) struct ClQueue {
+    /// Before `queue`, to be dropped first.
+    _at_exit: Option<FinishAtExit>,
     queue: CommandQueue,
     platform: Arc<Platform>,
     prefetches: bool,
 }
 
 impl ClQueue {
-    pub(crate) fn new(queue: CommandQueue, platform: Arc<Platform>, prefetches: bool) -> Self {
+    pub(crate) fn new(
+        queue: CommandQueue,
+        platform: Arc<Platform>,
+        prefetches: bool,
+        is_cpu: bool,
+    ) -> Self {
         Self {
+            _at_exit: is_cpu.then(|| FinishAtExit::new(&queue)),
             queue,
             platform,
             prefetches,
