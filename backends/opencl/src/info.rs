@@ -56,14 +56,7 @@ pub(crate) fn describe(device: Device, mechanism: Option<Mechanism>) -> DeviceIn
             .map(Into::into),
     };
     let warp_width = number(NVIDIA, ext::CL_DEVICE_WARP_SIZE_NV)
-        .or_else(|| number(AMD, ext::CL_DEVICE_WAVEFRONT_WIDTH_AMD))
-        .or_else(|| {
-            device
-                .preferred_work_group_size_multiple()
-                .ok()?
-                .try_into()
-                .ok()
-        });
+        .or_else(|| number(AMD, ext::CL_DEVICE_WAVEFRONT_WIDTH_AMD));
     DeviceInfo {
         backend: crate::NAME,
         name,
