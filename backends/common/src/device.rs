@@ -231,6 +231,11 @@ unsafe impl<D: Driver> Device for GpuDevice<D> {
         Ok(Box::new(Stream::new(self.gpu.bound()?)?))
     }
 
+    unsafe fn wrap_queue(&self, queue: Handle) -> Result<Box<dyn Queue>> {
+        // SAFETY: the caller's promise is passed on.
+        Ok(Box::new(unsafe { Stream::wrap(self.gpu.bound()?, queue) }?))
+    }
+
     fn enable_peer(&self, ordinal: u32) -> Result<()> {
         let info = self.info();
         if !info.peers.contains(&ordinal) {

@@ -171,6 +171,13 @@ pub unsafe trait Driver: Launcher + Send + Sync + 'static {
     /// `cuStreamCreate`, non-blocking.
     fn create_stream(&self) -> Outcome<Handle>;
 
+    /// `cuStreamGetCtx`: whether the stream is of `context`. True if the driver cannot tell.
+    ///
+    /// # Safety
+    ///
+    /// The stream is live.
+    unsafe fn owns_stream(&self, context: Context, stream: Handle) -> Outcome<bool>;
+
     /// `cuStreamDestroy`.
     ///
     /// # Safety

@@ -17,9 +17,14 @@ const UNSET_READ_MOSTLY: u32 = 2;
 const SET_PREFERRED_LOCATION: u32 = 3;
 const UNSET_PREFERRED_LOCATION: u32 = 4;
 
+/// The handles that both drivers give a special meaning, beside null.
+const LEGACY: usize = 1;
+const PER_THREAD: usize = 2;
+
 pub(crate) struct Stream<D: Driver> {
     bound: Bound<D>,
     handle: Handle,
+    is_wrapped: bool,
 }
 
 // SAFETY: a stream may be used from any thread.
@@ -28,7 +33,41 @@ unsafe impl<D: Driver> Send for Stream<D> {}
 impl<D: Driver> Stream<D> {
     pub(crate) fn new(bound: Bound<D>) -> Result<Self> {
         let handle = bound.call(D::create_stream)?;
-        Ok(Self { bound, handle })
+        Ok(Self {
+            bound,
+            handle,
+            is_wrapped: false,
+        })
+    }
+
+    /// # Safety
+    ///
+    /// The stream outlives the result.
+    pub(crate) unsafe fn wrap(bound: Bound<D>, stream: Handle) -> Result<Self> {
+        let refuse = |why| {
+            Err(Error::InvalidArgument(format!(
+                "{}: cannot wrap {why}",
+                D::NAME
+            )))
+        };
+        // SAFETY: the caller vouched for the stream.
+        let owns = |driver: &D| unsafe { driver.owns_stream(*bound.context, stream) };
+        let handle = match stream.addr() {
+            // Older HIP knows the legacy stream only as null.
+            0 | LEGACY => std::ptr::null_mut(),
+            PER_THREAD => {
+                return refuse(
+                    "the per-thread stream, as any thread may fence it: create a stream",
+                );
+            }
+            _ if bound.call(owns)? => stream,
+            _ => return refuse("a stream from outside this device's primary context"),
+        };
+        Ok(Self {
+            bound,
+            handle,
+            is_wrapped: true,
+        })
     }
 
     /// Has a host function do the work, where the driver would block to do it on this thread.
@@ -54,6 +93,9 @@ impl<D: Driver> Stream<D> {
 
 impl<D: Driver> Drop for Stream<D> {
     fn drop(&mut self) {
+        if self.is_wrapped {
+            return;
+        }
         // SAFETY: the stream is ours, and this is its last use.
         self.bound
             .release(|driver| unsafe { driver.destroy_stream(self.handle) });

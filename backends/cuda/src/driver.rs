@@ -151,6 +151,15 @@ unsafe impl Driver for Libcuda {
         Ok(unsafe { output(|stream| call!(cuStreamCreate(stream, flags))) }?.cast())
     }
 
+    unsafe fn owns_stream(&self, context: Context, stream: Handle) -> Outcome<bool> {
+        let Some(ask) = self.stream_context else {
+            return Ok(true);
+        };
+        // SAFETY: the caller vouched for the stream, and the call writes one pointer.
+        let owner = unsafe { output(|owner| check("cuStreamGetCtx", ask(stream.cast(), owner))) }?;
+        Ok(owner.cast() == context.handle)
+    }
+
     unsafe fn destroy_stream(&self, stream: Handle) -> Outcome {
         // SAFETY: the caller gives the stream up.
         unsafe { call!(cuStreamDestroy_v2(stream.cast())) }

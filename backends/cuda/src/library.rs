@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_uint};
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{CUdevice, CUdeviceptr, CUfunction, CUstream};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUfunction, CUstream};
 use libloading::Library;
 use usm_core::{Error, Result};
 use usm_cuda_common::{Compiler, Failure, output};
@@ -85,6 +85,7 @@ pub(crate) struct Libcuda {
     pub(crate) prefetch:
         Option<unsafe extern "C" fn(CUdeviceptr, usize, CUdevice, CUstream) -> c_int>,
     pub(crate) advise: Option<unsafe extern "C" fn(CUdeviceptr, usize, c_uint, CUdevice) -> c_int>,
+    pub(crate) stream_context: Option<unsafe extern "C" fn(CUstream, *mut CUcontext) -> c_int>,
     pub(crate) wait_value:
         Option<unsafe extern "C" fn(CUstream, CUdeviceptr, u32, c_uint) -> c_int>,
 }
@@ -141,6 +142,7 @@ impl Libcuda {
                 error_name: function(library, "cuGetErrorName"),
                 prefetch: function(library, "cuMemPrefetchAsync"),
                 advise: function(library, "cuMemAdvise"),
+                stream_context: function(library, "cuStreamGetCtx"),
                 wait_value: function(library, "cuStreamWaitValue32_v2"),
             }
         };

@@ -123,6 +123,12 @@ unsafe impl Driver for Runtime {
         Ok(unsafe { output(|out| call!(self.hipStreamCreateWithFlags(out, flags))) }?.cast())
     }
 
+    unsafe fn owns_stream(&self, context: Context, stream: Handle) -> Outcome<bool> {
+        // SAFETY: the caller vouched for the stream, and the call writes one integer.
+        let owner = unsafe { output(|out| call!(self.hipStreamGetDevice(stream.cast(), out))) }?;
+        Ok(owner == context.device)
+    }
+
     unsafe fn destroy_stream(&self, stream: Handle) -> Outcome {
         // SAFETY: the caller gives the stream up.
         unsafe { call!(self.hipStreamDestroy(stream.cast())) }

@@ -226,3 +226,22 @@ fn devices_are_described() {
         assert!(!device.context().unwrap().is_null());
     }
 }
+
+#[test]
+fn the_null_stream_can_be_wrapped_but_not_a_threads_or_another_devices() {
+    let devices = devices();
+    // SAFETY: each stream is built in or outlives the result.
+    let wrap = |stream| unsafe { devices[0].wrap_queue(stream) };
+    let block = allocate(&*devices[0], Kind::Device, None);
+    for legacy in [0, 1] {
+        let mut queue = wrap(std::ptr::without_provenance_mut(legacy)).unwrap();
+        // SAFETY: the block outlives the wait.
+        unsafe { queue.fill(block.at, &[1], BYTES) }.unwrap();
+        queue.record().unwrap().wait().unwrap();
+    }
+    assert!(wrap(std::ptr::without_provenance_mut(2)).is_err());
+    for (index, device) in devices.iter().enumerate() {
+        let mut queue = device.queue().unwrap();
+        assert_eq!(wrap(queue.handle().unwrap()).is_ok(), index == 0);
+    }
+}

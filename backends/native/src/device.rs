@@ -127,4 +127,11 @@ unsafe impl Device for NativeDevice {
     fn queue(&self) -> Result<Box<dyn Queue>> {
         Ok(Box::new(NativeQueue::default()))
     }
+
+    unsafe fn wrap_queue(&self, queue: Handle) -> Result<Box<dyn Queue>> {
+        // SAFETY: the caller vouches that the handle is null or points to a live queue.
+        let queue = unsafe { queue.cast::<NativeQueue>().as_ref() }
+            .ok_or_else(|| Error::InvalidArgument("native has no null queue to wrap".into()))?;
+        Ok(Box::new(queue.clone()))
+    }
 }

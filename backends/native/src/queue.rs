@@ -186,7 +186,7 @@ impl Stream {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct NativeQueue(Arc<Stream>);
 
 impl Drop for NativeQueue {

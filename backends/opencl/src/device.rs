@@ -44,6 +44,12 @@ impl ClDevice {
         }
     }
 
+    fn queue_over(&self, queue: CommandQueue) -> Box<dyn Queue> {
+        let is_cpu = self.info.device_type == DeviceType::Cpu;
+        let platform = self.platform.clone();
+        Box::new(ClQueue::new(queue, platform, self.shared_usm, is_cpu))
+    }
+
     fn mapper(&self) -> Result<Arc<CommandQueue>> {
         get_or_make(&self.mapper, || {
             self.platform.queue(self.device).map(Arc::new)
@@ -135,13 +141,13 @@ unsafe impl Device for ClDevice {
         }?))
     }
 
+    unsafe fn wrap_queue(&self, queue: Handle) -> Result<Box<dyn Queue>> {
+        // SAFETY: the caller vouches for the queue.
+        let queue = unsafe { crate::queue::retain(queue, self.context()?, self.handle()) }?;
+        Ok(self.queue_over(queue))
+    }
+
     fn queue(&self) -> Result<Box<dyn Queue>> {
-        let queue = self.platform.queue(self.device)?;
-        Ok(Box::new(ClQueue::new(
-            queue,
-            self.platform.clone(),
-            self.shared_usm,
-            self.info.device_type == DeviceType::Cpu,
-        )))
+        Ok(self.queue_over(self.platform.queue(self.device)?))
     }
 }

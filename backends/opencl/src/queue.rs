@@ -4,7 +4,10 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cl3::ext::{CL_COMPLETE, CL_EVENT_COMMAND_EXECUTION_STATUS};
+use cl3::ext::{
+    CL_COMPLETE, CL_EVENT_COMMAND_EXECUTION_STATUS, CL_QUEUE_CONTEXT, CL_QUEUE_DEVICE,
+    CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, CL_QUEUE_PROPERTIES,
+};
 use opencl3::types::{CL_NON_BLOCKING, cl_int};
 use usm_core::{Address, Fence, Gate, Handle, Kernel, Launch, Location, Queue, Result};
 
@@ -51,6 +54,35 @@ impl ClQueue {
         // SAFETY: the list is one valid event, which the driver keeps for as long as it needs.
         unsafe { call!(clEnqueueBarrierWithWaitList(queue, 1, &event, null_mut())) }
     }
+}
+
+/// A reference to someone else's queue, if it is an in-order one of this context and device.
+///
+/// # Safety
+///
+/// The queue is valid.
+pub(crate) unsafe fn retain(
+    queue: Handle,
+    context: Handle,
+    device: Handle,
+) -> Result<CommandQueue> {
+    let property = |name| {
+        let mut value = 0usize;
+        let (size, out) = (size_of_val(&value), (&raw mut value).cast());
+        // SAFETY: the caller vouches for the queue, and the driver writes at most `size` bytes.
+        unsafe { call!(clGetCommandQueueInfo(queue, name, size, out, null_mut())) }.map(|()| value)
+    };
+    if queue.is_null()
+        || property(CL_QUEUE_CONTEXT)? != context.addr()
+        || property(CL_QUEUE_DEVICE)? != device.addr()
+        || property(CL_QUEUE_PROPERTIES)? as u64 & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE != 0
+    {
+        return Err(usm_core::Error::InvalidArgument(
+            "opencl: only an in-order queue of this device and its `context` can be wrapped".into(),
+        ));
+    }
+    // SAFETY: the queue is valid, and the new reference is ours.
+    unsafe { call!(clRetainCommandQueue(queue)).map(|()| CommandQueue::own(queue)) }
 }
 
 // SAFETY: the command queue was made without the out-of-order property.

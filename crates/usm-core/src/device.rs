@@ -89,6 +89,20 @@ pub unsafe trait Device: Send + Sync + 'static {
     /// Makes a queue whose work is independent of every other queue's.
     fn queue(&self) -> Result<Box<dyn Queue>>;
 
+    /// Makes a queue over a driver queue that someone else owns, and enqueues on at any time.
+    ///
+    /// The result may be dropped while it has work. That neither waits nor destroys the driver queue.
+    ///
+    /// # Safety
+    ///
+    /// `queue` is what [`Queue::handle`] gives on this backend, and outlives the result.
+    unsafe fn wrap_queue(&self, _queue: Handle) -> Result<Box<dyn Queue>> {
+        Err(crate::Error::Unsupported(format!(
+            "{} cannot wrap another library's queue: lend it one of ours with `Queue::external`",
+            self.info().backend
+        )))
+    }
+
     /// Compiles and loads source that starts with `usm`'s dialect: CUDA, HIP or OpenCL C.
     fn compile(&self, _source: &CStr) -> Result<Box<dyn Module>> {
         let backend = self.info().backend;

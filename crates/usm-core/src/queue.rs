@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use crate::{Address, Advice, Error, Handle, Kernel, Launch, Location, Result};
 
-/// An in-order stream of work on one device. It is idle when dropped.
+/// An in-order stream of work on one device. It is idle when dropped, unless it is
+/// [wrapped](crate::Device::wrap_queue).
 ///
 /// Each method enqueues and returns without waiting for earlier work, on this queue or any other.
 /// Enqueued work starts by itself, with no flush.

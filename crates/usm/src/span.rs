@@ -9,7 +9,7 @@ use usm_core::Address;
 
 use crate::order::{Mode, Touch};
 use crate::pool::Memory;
-use crate::{Buffer, Error, HostAccessible, Result};
+use crate::{AnyKind, Buffer, Error, HostAccessible, Result, UsmKind};
 
 /// Some bytes of a buffer.
 #[derive(Clone, Copy)]
@@ -140,6 +140,19 @@ impl<'a, T: Pod, K> Span<'a, T, K> {
         // SAFETY: the bytes are in bounds, aligned, initialised and open to the CPU, and any bytes
         // are a `T`. Earlier writes have ended, and a new one needs an exclusive borrow.
         Ok(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len()) })
+    }
+}
+
+impl<'a, T: Pod> Span<'a, T, AnyKind> {
+    /// The same span, if its memory is of kind `K`.
+    pub fn of_kind<K: UsmKind>(self) -> Result<Span<'a, T, K>> {
+        match self.bytes.memory.kind() {
+            kind if kind == K::KIND => Ok(Span::new(self.bytes)),
+            kind => Err(Error::InvalidArgument(format!(
+                "{kind} memory is not {} memory",
+                K::KIND
+            ))),
+        }
     }
 }
 

@@ -2763,6 +2763,9 @@ pub struct Api {
     pub hipStreamDestroy: Option<
         unsafe extern "C" fn(stream: hipStream_t) -> hipError_t,
     >,
+    pub hipStreamGetDevice: Option<
+        unsafe extern "C" fn(stream: hipStream_t, device: *mut hipDevice_t) -> hipError_t,
+    >,
     pub hipStreamQuery: Option<unsafe extern "C" fn(stream: hipStream_t) -> hipError_t>,
     pub hipStreamWaitEvent: Option<
         unsafe extern "C" fn(
@@ -2885,6 +2888,7 @@ impl Api {
                     "hipStreamCreateWithPriority",
                 ),
                 hipStreamDestroy: get(&library, "hipStreamDestroy"),
+                hipStreamGetDevice: get(&library, "hipStreamGetDevice"),
                 hipStreamQuery: get(&library, "hipStreamQuery"),
                 hipStreamWaitEvent: get(&library, "hipStreamWaitEvent"),
                 hipStreamWaitValue32: get(&library, "hipStreamWaitValue32"),

@@ -142,9 +142,9 @@ impl Ledger {
         self.queues.len() - 1
     }
 
-    pub(super) fn remove_queue(&mut self, queue: usize) {
+    pub(super) fn remove_queue(&mut self, queue: usize, is_wrapped: bool) {
         self.objects -= 1;
-        if self.queues[queue].get(queue) > self.ended.get(queue) {
+        if !is_wrapped && self.queues[queue].get(queue) > self.ended.get(queue) {
             self.fault("a queue was destroyed before its work ended".into());
         }
     }

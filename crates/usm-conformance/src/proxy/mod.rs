@@ -176,6 +176,14 @@ unsafe impl backend::Device for Proxy {
         Ok(Box::new(queue::Queue::new(self.raw.queue()?, &self.log)))
     }
 
+    unsafe fn wrap_queue(&self, queue: Handle) -> Result<Box<dyn backend::Queue>> {
+        // SAFETY: the caller's promise is passed on.
+        let raw = unsafe { self.raw.wrap_queue(queue) }?;
+        let mut queue = queue::Queue::new(raw, &self.log);
+        queue.is_wrapped = true;
+        Ok(Box::new(queue))
+    }
+
     fn trim(&self) {
         self.raw.trim();
     }

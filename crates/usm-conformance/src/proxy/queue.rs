@@ -13,12 +13,18 @@ pub(super) struct Queue {
     raw: Box<dyn backend::Queue>,
     log: Log,
     index: usize,
+    pub(super) is_wrapped: bool,
 }
 
 impl Queue {
     pub(super) fn new(raw: Box<dyn backend::Queue>, log: &Log) -> Self {
         let (index, log) = (log.call().add_queue(), log.clone());
-        Self { raw, log, index }
+        Self {
+            raw,
+            log,
+            index,
+            is_wrapped: false,
+        }
     }
 
     fn note(&self, touches: &[(Range<usize>, bool)]) -> Result<()> {
@@ -90,7 +96,7 @@ unsafe impl backend::Queue for Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.log.call().remove_queue(self.index);
+        self.log.call().remove_queue(self.index, self.is_wrapped);
     }
 }
 

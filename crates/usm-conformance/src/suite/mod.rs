@@ -10,6 +10,7 @@ mod launches;
 mod limits;
 mod marks;
 mod ordering;
+mod raw;
 mod reuse;
 mod stress;
 mod transfers;
@@ -24,6 +25,7 @@ pub(crate) const ALL: &[&[crate::Test]] = &[
     cpu::TESTS,
     reuse::TESTS,
     external::TESTS,
+    raw::TESTS,
     kernels::TESTS,
     launches::TESTS,
     devices::TESTS,

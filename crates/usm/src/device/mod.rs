@@ -115,6 +115,33 @@ impl Device {
         Queue::new(self.0)
     }
 
+    /// A queue over a stream that another library made in this device's [context](Self::context).
+    ///
+    /// Work from both sides runs in the order it was enqueued, and [`Queue::mark`] and
+    /// [`Queue::finish`] cover all of it. The other library's work on a buffer is still declared with
+    /// [`Queue::external`]. Dropping the last clone of the queue fences the stream and forgets it,
+    /// without waiting. The stream may be destroyed after that, although buffers live on.
+    ///
+    /// | Backend | `stream` is |
+    /// |---|---|
+    /// | `cuda`, `hip` | a stream, or the null or legacy one; the per-thread one is refused |
+    /// | `opencl` | an in-order `cl_command_queue` of this device |
+    /// | `native` | the handle of a [backend queue](crate::backend::Queue::handle) |
+    /// | `hsa`, `level_zero` | [`Error::Unsupported`](crate::Error::Unsupported) |
+    ///
+    /// # Safety
+    ///
+    /// Until the last clone of the queue is dropped, the stream is alive and its owner does not
+    /// capture it into a graph: any thread may record a fence on it at any time.
+    pub unsafe fn wrap_queue(&self, stream: Handle) -> Result<Queue> {
+        fork::check()?;
+        // SAFETY: the line drops the result when the last clone of the queue goes.
+        let raw = unsafe { self.0.raw.wrap_queue(stream) }?;
+        let line = self.0.vacant_line();
+        line.wrap(raw);
+        Ok(Queue::on(line))
+    }
+
     /// The state of the memory of one kind. All figures are 0 in a forked child.
     pub fn stats(&self, kind: Kind) -> Stats {
         fork::check().map_or_else(|_| Stats::default(), |()| self.0.stats(kind))

@@ -110,12 +110,22 @@ impl DeviceState {
     }
 
     /// A line with no unfinished work, for a new queue.
-    pub(crate) fn open_line(&'static self) -> Result<&'static Line> {
-        let line = self.idle_line().unwrap_or_else(|| {
+    pub(crate) fn vacant_line(&'static self) -> &'static Line {
+        self.idle_line().unwrap_or_else(|| {
             let line = forever(Line::new(self));
             self.lines.lock().all.push(line);
             line
-        });
+        })
+    }
+
+    /// Calls `visit` with every line, under a lock.
+    pub(crate) fn for_each_line(&self, visit: impl FnMut(&'static Line)) {
+        self.lines.lock().all.iter().copied().for_each(visit);
+    }
+
+    /// A vacant line with a driver queue of its own.
+    pub(crate) fn open_line(&'static self) -> Result<&'static Line> {
+        let line = self.vacant_line();
         line.open().inspect_err(|_| self.retire(line))?;
         Ok(line)
     }

@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::{Mutex, ReentrantMutex};
 use smallvec::SmallVec;
@@ -82,8 +82,8 @@ impl std::ops::Deref for Stamps {
 /// What only the thread that is enqueueing may touch.
 #[derive(Default)]
 pub(super) struct Driver {
-    /// Absent only while the line has no queue and all its work has ended.
-    queue: Option<Box<dyn usm_core::Queue>>,
+    /// Absent only while the line has no queue and all its work is fenced.
+    pub(super) queue: Option<Box<dyn usm_core::Queue>>,
     /// What `queue` has been told to wait for.
     pub(super) awaited: Stamps,
     /// How many closures of the user have the queue's handle now.
@@ -104,6 +104,7 @@ pub(super) type Fenced = (u64, Arc<dyn Fence>);
 /// A line outlives its queue and serves a later one. Its numbers go on rising, so old stamps stay true.
 ///
 /// `done <= fenced <= issued`, and `fences` holds those that cover more than `done`, in order.
+/// A stamp may be one ahead of `issued`: see [`Line::unseen`].
 pub(crate) struct Line {
     pub(crate) device: &'static DeviceState,
     /// Reentrant, because a closure that has been lent the queue may use it through us as well.
@@ -112,7 +113,9 @@ pub(crate) struct Line {
     pub(super) issued: AtomicU64,
     pub(super) fenced: AtomicU64,
     done: AtomicU64,
-    fences: Mutex<VecDeque<Fenced>>,
+    pub(super) fences: Mutex<VecDeque<Fenced>>,
+    /// Whether another library owns the driver queue.
+    pub(super) is_wrapped: AtomicBool,
     pub(super) sleepers: Mutex<Sleepers>,
     pub(crate) staging: Staging,
 }
@@ -133,6 +136,7 @@ impl Line {
             fenced: AtomicU64::new(0),
             done: AtomicU64::new(0),
             fences: Mutex::default(),
+            is_wrapped: AtomicBool::new(false),
             sleepers: Mutex::default(),
             staging: Staging::default(),
         }
@@ -176,7 +180,10 @@ impl Line {
         if self.fenced.load(Relaxed) == issued {
             return Ok(());
         }
-        let fence = driver.queue().record()?;
+        let fence = match &mut driver.queue {
+            Some(queue) => queue.record()?,
+            None => self.final_fence(),
+        };
         let mut fences = self.fences.lock();
         fences.push_back((issued, fence));
         self.fenced.store(issued, Release);
@@ -185,10 +192,16 @@ impl Line {
         if crowded { self.poll() } else { Ok(()) }
     }
 
+    /// Fences all work so far under `number` or a later one.
+    fn record_up_to(&self, number: u64, driver: &mut Driver) -> Result<()> {
+        self.issued.fetch_max(number, Release);
+        self.record(driver)
+    }
+
     /// The earliest fence that covers `number`, recorded if need be. `None` if it is done.
     pub(super) fn fence(&self, number: u64) -> Result<Option<Fenced>> {
         if self.fenced.load(Acquire) < number {
-            self.record(&mut self.driver.lock().borrow_mut())?;
+            self.record_up_to(number, &mut self.driver.lock().borrow_mut())?;
         }
         let fences = self.fences.lock();
         let first = fences.partition_point(|(covers, _)| *covers < number);
@@ -248,7 +261,7 @@ impl Line {
         if self.fenced.load(Acquire) < number
             && let Some(driver) = self.driver.try_lock()
         {
-            _ = self.record(&mut driver.borrow_mut());
+            _ = self.record_up_to(number, &mut driver.borrow_mut());
         }
         _ = self.poll();
     }

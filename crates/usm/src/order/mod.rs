@@ -7,6 +7,7 @@
 mod line;
 mod mark;
 mod turn;
+mod unseen;
 mod uses;
 
 pub(crate) use line::{Line, Stamp, Stamps};

@@ -9,7 +9,6 @@ use super::Pool;
 use super::account::Grown;
 use super::block::{Block, Inbox, Origin, Zone};
 use super::pages::Pages;
-use super::registry::Place;
 use super::slabs::{Slab, Slabs};
 use super::state::{State, Want};
 use crate::Result;
@@ -194,22 +193,6 @@ impl Arena {
 
     pub(super) fn slab_holding(&self, address: u64) -> Option<Arc<Slab>> {
         self.backing.lock().slabs.holding(address)
-    }
-
-    /// The address and length of the live buffer that holds `address`.
-    #[inline]
-    pub(super) fn live_range(&self, place: Place, address: u64) -> Option<(u64, u64)> {
-        let state = self.lock();
-        let block = match place {
-            Place::Region(zone, region) => match state.free[zone].find(region, address)?.state {
-                // SAFETY: it is the owner of a range.
-                usm_alloc::State::Taken { owner } => unsafe { Block::from_owner(owner) }?,
-                usm_alloc::State::Free { .. } => return None,
-            },
-            Place::View => state.stitches.range(..=address).next_back()?.1.block,
-        };
-        (address.wrapping_sub(block.address()) < block.len())
-            .then(|| (block.address(), block.len()))
     }
 
     /// A block with no memory, at an address that is aligned and not null.

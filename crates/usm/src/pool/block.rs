@@ -118,6 +118,18 @@ impl Block {
         self.class.store(class, Relaxed);
     }
 
+    /// Whether a raw pointer stands for the buffer. A live block is in no list, so its link is
+    /// free to say so by pointing to itself.
+    #[inline]
+    pub(super) fn is_raw(&self) -> bool {
+        self.next.is(self)
+    }
+
+    #[inline]
+    pub(super) fn set_raw(&'static self, is_raw: bool) {
+        self.next.set(is_raw.then_some(self));
+    }
+
     /// Moves its start further into its range.
     pub(super) fn advance(&self, bytes: u64) {
         self.address.fetch_add(bytes, Relaxed);

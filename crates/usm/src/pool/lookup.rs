@@ -1,8 +1,12 @@
 //! What a raw pointer points into.
 
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 
-use super::registry;
+use super::Memory;
+use super::arena::Arena;
+use super::block::{Block, Origin};
+use super::registry::{self, Place};
 use crate::sync::fork;
 use crate::{Device, Kind};
 
@@ -36,15 +40,74 @@ pub fn pointer_info<T: ?Sized>(ptr: *const T) -> Option<PointerInfo> {
 }
 
 fn describe(address: u64) -> Option<PointerInfo> {
+    with_live_block(address, |arena, block| {
+        let start = block.address() as usize;
+        Some(PointerInfo {
+            kind: arena.pool.flavour.kind,
+            device: Device(arena.pool.device),
+            range: start..start + block.len() as usize,
+        })
+    })
+}
+
+/// Calls `visit` on the live block that holds `address`, under its arena's lock.
+#[inline(always)]
+fn with_live_block<R>(
+    address: u64,
+    visit: impl FnOnce(&'static Arena, &'static Block) -> Option<R>,
+) -> Option<R> {
     fork::check().ok()?;
     let (arena, place) = registry::find(address)?;
-    let (start, len) = arena.live_range(place, address)?;
-    let range = start as usize..(start + len) as usize;
-    Some(PointerInfo {
-        kind: arena.pool.flavour.kind,
-        device: Device(arena.pool.device),
-        range,
-    })
+    let mut state = (arena.state.lock_as_owner()).unwrap_or_else(|| arena.state.lock());
+    arena.collect(&mut state);
+    let block = match place {
+        Place::Region(zone, region) => match state.free[zone].find(region, address)?.state {
+            // SAFETY: it is the owner of a range.
+            usm_alloc::State::Taken { owner } => unsafe { Block::from_owner(owner) }?,
+            usm_alloc::State::Free { .. } => return None,
+        },
+        Place::View => state.stitches.range(..=address).next_back()?.1.block,
+    };
+    if address.wrapping_sub(block.address()) < block.len() {
+        visit(arena, block)
+    } else {
+        None
+    }
+}
+
+impl Memory {
+    /// Whether its address leads back to it.
+    #[inline]
+    pub(crate) fn can_be_found(&self) -> bool {
+        matches!(self.block.origin(), Origin::Range(..) | Origin::Stitched)
+    }
+
+    /// Leaves it to [`from_raw`](Self::from_raw) to take it back. It can be found.
+    #[inline]
+    pub(crate) fn into_raw(self) -> *mut u8 {
+        let memory = ManuallyDrop::new(self);
+        memory.block.set_raw(true);
+        memory.ptr()
+    }
+
+    /// The memory that was given away as `ptr`. Of several threads, only one gets it.
+    #[inline(always)]
+    pub(crate) fn from_raw(ptr: *const u8) -> Option<Self> {
+        let address = ptr.addr() as u64;
+        with_live_block(address, |arena, block| {
+            (block.is_raw() && block.address() == address).then(|| {
+                block.set_raw(false);
+                Self { block, arena }
+            })
+        })
+    }
+
+    /// The memory that was given away and holds the byte at `ptr`, which stays given away.
+    pub(crate) fn borrow_raw(ptr: *const u8) -> Option<ManuallyDrop<Self>> {
+        with_live_block(ptr.addr() as u64, |arena, block| {
+            (block.is_raw()).then(|| ManuallyDrop::new(Self { block, arena }))
+        })
+    }
 }
 
 /// The kind of memory at `ptr`, or `None` if it is not `usm`'s.

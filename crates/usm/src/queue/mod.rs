@@ -3,6 +3,7 @@
 mod alloc;
 mod external;
 mod ops;
+mod raw;
 mod staging;
 mod stall;
 mod transfer;
@@ -39,6 +40,7 @@ struct Lease(&'static Line);
 impl Drop for Lease {
     fn drop(&mut self) {
         if fork::check().is_ok() {
+            self.0.let_go();
             self.0.device.retire(self.0);
         }
     }
@@ -46,12 +48,16 @@ impl Drop for Lease {
 
 impl Queue {
     pub(crate) fn new(device: &'static DeviceState) -> Result<Self> {
-        let line = device.open_line()?;
-        Ok(Self {
+        device.open_line().map(Self::on)
+    }
+
+    /// Takes over a line that has a driver queue and no other `Queue`.
+    pub(crate) fn on(line: &'static Line) -> Self {
+        Self {
             line,
-            pools: device.plain_pools(),
+            pools: line.device.plain_pools(),
             _lease: Arc::new(Lease(line)),
-        })
+        }
     }
 
     /// The device that it runs on.
@@ -73,7 +79,7 @@ impl Queue {
     pub fn mark(&self) -> Mark {
         Mark::new(|| {
             let mut stamps = Stamps::default();
-            stamps.add(self.line.last());
+            stamps.add(self.line.everything());
             stamps
         })
     }
@@ -81,7 +87,7 @@ impl Queue {
     /// Waits for the work enqueued so far.
     pub fn finish(&self) -> Result<()> {
         fork::check()?;
-        self.line.last().wait()
+        self.line.everything().wait()
     }
 }
 

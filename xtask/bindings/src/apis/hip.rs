@@ -41,6 +41,7 @@ pub(super) const API: Api = Api {
         "hipStreamCreateWithFlags",
         "hipStreamCreateWithPriority",
         "hipStreamDestroy",
+        "hipStreamGetDevice",
         "hipStreamQuery",
         "hipStreamWaitEvent",
         "hipStreamWaitValue32",

@@ -1,0 +1,181 @@
+//! Wrapped queues and raw pointers, whose work `usm` does not see.
+
+use std::time::Duration;
+
+use usm::backend::{self, Gate};
+use usm::{AnyBuffer, Device, Error, Kind, Queue};
+
+use crate::check::{Checked, Stop};
+use crate::proxy::Quirks;
+use crate::rig::{KIB, Rig, alloc, exhaust, filled, is_all, queues};
+use crate::stall::Stall;
+
+tests! {
+    a_wrapped_queue_covers_its_owners_work [Bytes],
+    a_wrapped_queue_is_fenced_and_let_go [Bytes],
+    a_raw_free_covers_unseen_work [Bytes],
+    a_raw_free_without_a_queue_covers_all [Bytes],
+    a_raw_free_in_a_loan_covers_the_loan [Bytes],
+    giving_away_orders_the_queue [Bytes],
+    only_what_was_given_away_comes_back,
+}
+
+/// Another library's queue.
+struct Owner(Box<dyn backend::Queue>);
+
+fn or_skip<T>(result: usm::Result<T>) -> Checked<T> {
+    match result {
+        Err(Error::Unsupported(reason)) => Err(Stop::Skipped(reason)),
+        result => Ok(result?),
+    }
+}
+
+impl Owner {
+    /// The queue comes second, so that it is dropped first.
+    fn wrapped(rig: &Rig, device: &Device) -> Checked<(Self, Queue)> {
+        let mut owner = rig.device.raw().queue()?;
+        let handle = owner.handle()?;
+        owner.end_loan();
+        // SAFETY: every test drops the queue before its owner.
+        let queue = or_skip(unsafe { device.wrap_queue(handle) })?;
+        Ok((Self(owner), queue))
+    }
+
+    fn stall(&mut self) -> Checked<Gate> {
+        or_skip(self.0.stall())
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        _ = self.0.record().and_then(|fence| fence.wait());
+    }
+}
+
+/// Checks that the marked work ends only after the gate has opened.
+#[track_caller]
+fn ends_after(gate: Gate, work: &usm::Mark) -> Checked {
+    std::thread::sleep(Duration::from_millis(10));
+    check!(!work.is_done(), "work overtook the owner's");
+    drop(gate);
+    Ok(work.wait()?)
+}
+
+fn take(ptr: *mut u8, queue: Option<&Queue>) -> usm::Result<AnyBuffer<u8>> {
+    // SAFETY: no test here uses a pointer but through `usm`.
+    unsafe { AnyBuffer::from_raw(ptr, queue) }
+}
+
+fn a_wrapped_queue_covers_its_owners_work(rig: &Rig) -> Checked {
+    let (mut owner, queue) = Owner::wrapped(rig, &rig.device)?;
+    for _ in 0..2 {
+        ends_after(owner.stall()?, &queue.mark())?;
+    }
+    is_all(&queue, &filled(&queue, Kind::Device, KIB, 7)?, 7)
+}
+
+fn a_wrapped_queue_is_fenced_and_let_go(rig: &Rig) -> Checked {
+    let device = rig.private(Quirks::NONE)?;
+    let other = device.queue()?;
+    let (mut owner, queue) = Owner::wrapped(rig, &device)?;
+    let mut x = filled(&queue, Kind::Device, KIB, 1)?;
+    let mut y = filled(&queue, Kind::Device, KIB, 1)?;
+    let gate = owner.stall()?;
+    queue.fill(&mut x, 2)?;
+    queue.fill(&mut y, 3)?;
+    drop(queue);
+    ends_after(gate, &x.ready())?;
+
+    // Neither the buffers nor the next queue have anything to do with the owner's any more.
+    let next = device.queue()?;
+    let gate = owner.stall()?;
+    next.fill(&mut x, 4)?;
+    is_all(&other, &x, 4)?;
+    drop((gate, owner));
+    is_all(&next, &y, 3)
+}
+
+fn a_raw_free_covers_unseen_work(rig: &Rig) -> Checked {
+    let device = rig.private(Quirks::NONE)?;
+    let other = device.queue()?;
+    let (mut owner, queue) = Owner::wrapped(rig, &device)?;
+    let x = exhaust(&queue, Kind::Device, 16 * KIB, 16 * KIB)?.remove(0);
+    queue.finish()?;
+    let calls = device.calls();
+    let ptr = x.into_raw(&queue)?;
+    let gate = owner.stall()?;
+    drop(take(ptr, Some(&queue))?);
+    check_eq!(device.calls(), calls);
+
+    let next = alloc::<u8>(&other, Kind::Device, 16 * KIB)?;
+    check_eq!(next.into_raw(&other)?, ptr);
+    ends_after(gate, &other.mark())?;
+    Ok(take(ptr, None).map(drop)?)
+}
+
+fn a_raw_free_without_a_queue_covers_all(rig: &Rig) -> Checked {
+    let [a, b] = &queues(&*rig.private(Quirks::NONE)?)?;
+    let [x, y] = [(); 2].map(|()| Ok::<_, Stop>(filled(a, Kind::Device, KIB, 1)?.into_raw(a)?));
+    let stall = Stall::long(b)?;
+    stall.lets_pass(&take(x?, Some(a))?.ready())?;
+    stall.holds_back(&take(y?, None)?.ready())
+}
+
+fn a_raw_free_in_a_loan_covers_the_loan(rig: &Rig) -> Checked {
+    let queue = rig.device.queue()?;
+    let ptr = filled(&queue, Kind::Device, KIB, 1)?.into_raw(&queue)?;
+    let work = |lent: usm::External<'_>| -> Checked<_> {
+        // SAFETY: the wrapper is dropped within the loan.
+        let gate = or_skip(unsafe { rig.device.raw().wrap_queue(lent.queue()) }?.stall())?;
+        Ok((gate, take(ptr, Some(&queue))?))
+    };
+    if let Err(skip) = Owner::wrapped(rig, &rig.device) {
+        take(ptr, None)?;
+        return Err(skip);
+    }
+    // SAFETY: the work touches no buffer.
+    let (gate, x) = unsafe { queue.external(&[], work) }??;
+    ends_after(gate, &x.ready())
+}
+
+fn giving_away_orders_the_queue(rig: &Rig) -> Checked {
+    let [a, b] = &queues(&*rig.private(Quirks::NONE)?)?;
+    let mut x = filled(a, Kind::Device, KIB, 1)?;
+    let stall = Stall::long(a)?;
+    a.fill(&mut x, 2)?;
+    let ptr = x.into_raw(b)?;
+    stall.holds_back(&b.mark())?;
+    drop(stall);
+    // SAFETY: nothing else uses the buffer.
+    let fill = |at, len| unsafe { a.with_raw(ptr.wrapping_add(at), len, |it| a.fill(it, 3)) };
+    fill(KIB - 2, 2)?;
+    check!(fill(KIB - 2, 3).is_err() && fill(1, usize::MAX).is_err());
+    let x = take(ptr, Some(b))?;
+    check_eq!(b.to_vec(x.span(KIB - 3..)?)?, [2, 3, 3]);
+    Ok(())
+}
+
+fn only_what_was_given_away_comes_back(rig: &Rig) -> Checked {
+    let queue = rig.private(Quirks::NONE)?.queue()?;
+    let refuses = |ptr| matches!(take(ptr, Some(&queue)), Err(Error::InvalidArgument(_)));
+    for kind in Kind::ALL {
+        check!(alloc::<u8>(&queue, kind, 0)?.into_raw(&queue).is_err());
+        let (half, _) = alloc::<u8>(&queue, kind, KIB)?.split_at(256)?;
+        check!(half.into_raw(&queue).is_err());
+        for len in [1, 300 * KIB] {
+            let mut x = alloc::<u8>(&queue, kind, len)?;
+            check!(refuses(x.as_mut_ptr()));
+            let ptr = match x.into_raw(&queue) {
+                Err(_) if rig.device.raw().needs_mapping(kind) => continue,
+                given => given?,
+            };
+            check!(refuses(ptr.wrapping_add(1)) && refuses(&mut 0));
+            let x = take(ptr, None)?;
+            check_eq!((x.kind(), x.len()), (kind, len));
+            check!(refuses(ptr));
+            drop(x);
+            check!(refuses(ptr));
+        }
+    }
+    Ok(())
+}
