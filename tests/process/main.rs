@@ -4,6 +4,7 @@ mod exit;
 mod fake;
 #[cfg(unix)]
 mod fork;
+mod insight;
 mod selection;
 
 use std::process::{Command, ExitCode, Output};
@@ -66,6 +67,7 @@ fn main() -> usm::Result<ExitCode> {
         exit::TESTS,
         #[cfg(unix)]
         fork::TESTS,
+        insight::TESTS,
         selection::TESTS,
     ];
     let mut tests = groups.into_iter().flatten();

@@ -5,6 +5,7 @@ mod buffers;
 mod cpu;
 mod devices;
 mod external;
+mod footprint;
 mod kernels;
 mod launches;
 mod limits;
@@ -20,6 +21,7 @@ pub(crate) const ALL: &[&[crate::Test]] = &[
     buffers::TESTS,
     allocation::TESTS,
     limits::TESTS,
+    footprint::TESTS,
     marks::TESTS,
     ordering::TESTS,
     cpu::TESTS,

@@ -91,7 +91,9 @@ impl Slabs {
         let least = want.size + want.align.saturating_sub(PAGE);
         if arena.pool.is_mapped {
             // A few sizes to each doubling, so that a whole slab can serve the next request.
-            return want.size.next_multiple_of(1 << (want.size.ilog2() - 3));
+            return want
+                .size
+                .next_multiple_of(PAGE.min(1 << (want.size.ilog2() - 3)));
         }
         let step = match zone {
             _ if arena.pool.is_whole() => return want.size,

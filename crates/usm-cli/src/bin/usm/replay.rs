@@ -63,6 +63,11 @@ struct Report {
 pub(crate) fn run(arguments: &Arguments, common: &Common) -> Result<()> {
     let name = arguments.trace.display();
     let (input, bar) = open(&arguments.trace).with_context(|| format!("cannot open {name}"))?;
+    let resolve = |path: &Path| path.canonicalize().ok();
+    let written = std::env::var_os("USM_TRACE").and_then(|path| resolve(path.as_ref()));
+    if written.is_some() && written == resolve(&arguments.trace) {
+        anyhow::bail!("USM_TRACE names {name}, so replaying would overwrite it: unset USM_TRACE");
+    }
     let mut log = Log::new(bar.wrap_read(input)).with_context(|| name.to_string())?;
     let device = common.chosen()?.map_or_else(Device::from_env, Ok)?;
     if let Some(limit) = arguments.limit {
