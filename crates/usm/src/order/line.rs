@@ -116,6 +116,8 @@ pub(crate) struct Line {
     pub(super) fences: Mutex<VecDeque<Fenced>>,
     /// Whether another library owns the driver queue.
     pub(super) is_wrapped: AtomicBool,
+    /// Whether to record a fence before the next operation.
+    pub(super) wants_fence: AtomicBool,
     pub(super) sleepers: Mutex<Sleepers>,
     pub(crate) staging: Staging,
 }
@@ -135,6 +137,7 @@ impl Line {
             issued: AtomicU64::new(0),
             fenced: AtomicU64::new(0),
             done: AtomicU64::new(0),
+            wants_fence: AtomicBool::new(false),
             fences: Mutex::default(),
             is_wrapped: AtomicBool::new(false),
             sleepers: Mutex::default(),
@@ -172,6 +175,11 @@ impl Line {
     #[inline]
     pub(crate) fn done(&self) -> u64 {
         self.done.load(Acquire)
+    }
+
+    /// Keeps later work from delaying the news that the work so far has ended. It calls no driver.
+    pub(crate) fn fence_soon(&self) {
+        self.wants_fence.store(true, Relaxed);
     }
 
     /// Records a fence after the last operation, unless there is one.

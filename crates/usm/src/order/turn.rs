@@ -14,7 +14,7 @@ use crate::pool::Memory;
 use crate::sync::fork;
 
 /// A fence at least this often lets the pool see a busy queue's progress.
-const OPERATIONS_PER_FENCE: u64 = 128;
+const OPERATIONS_PER_FENCE: u64 = 1024;
 
 /// One buffer that an operation touches.
 pub(crate) type Touch<'a> = (&'a Memory, Mode);
@@ -50,9 +50,15 @@ impl<'a> Turn<'a> {
 
     #[inline]
     fn new(line: &'static Line, touches: &'a [Touch<'a>]) -> Self {
+        let driver = line.driver.lock();
+        if line.wants_fence.load(Relaxed) {
+            line.wants_fence.store(false, Relaxed);
+            // Without it memory is only reused later, and a fault shows in this operation.
+            _ = line.record(&mut driver.borrow_mut());
+        }
         Self {
             line,
-            driver: line.driver.lock(),
+            driver,
             touches: Some(touches),
             is_lent: false,
         }

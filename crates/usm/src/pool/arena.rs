@@ -20,6 +20,9 @@ const SMALL_ROOM: u64 = 16 << 20;
 /// Once the small zone has this much, it grows at the expense of the large zone's idle pages.
 const SMALL_ZONE_TAKES_PAGES: u64 = 64 << 20;
 
+/// What an arena keeps for its remaining threads in any case.
+const LEAST_SHED: u64 = 1 << 30;
+
 #[derive(Default)]
 struct Backing {
     slabs: Slabs,
@@ -29,15 +32,18 @@ struct Backing {
 /// No driver is called under `state`, and no queue is waited for under `backing`, which comes first.
 pub(super) struct Arena {
     pub(super) pool: &'static Pool,
+    /// Whether threads start here, as opposed to coming here when they contend.
+    pub(super) is_first: bool,
     pub(super) state: Biased<State>,
     inbox: Inbox,
     backing: Mutex<Backing>,
 }
 
 impl Arena {
-    pub(super) fn new(pool: &'static Pool) -> Self {
+    pub(super) fn new(pool: &'static Pool, is_first: bool) -> Self {
         Self {
             pool,
+            is_first,
             state: Biased::new(State::new(pool.is_whole()), !pool.is_observed()),
             inbox: Inbox::default(),
             backing: Mutex::default(),
@@ -162,6 +168,21 @@ impl Arena {
             }
         }
         self.lock().small_bound = bound(slabs).max(live + live / 64);
+    }
+
+    /// Releases the idle pages that threads have left behind, if they are most of the arena.
+    pub(super) fn shed(&self) {
+        let Some(mut backing) = self.backing.try_lock() else {
+            return;
+        };
+        let (held, live) = (backing.pages.bytes(), self.lock().live);
+        if held / 3 > live.max(LEAST_SHED)
+            && let Err(error) = backing
+                .pages
+                .release_idle(self, held - 2 * live.max(LEAST_SHED))
+        {
+            log::warn!("{error}");
+        }
     }
 
     /// Waits for the work on all free memory, and gives back to the driver what can be.

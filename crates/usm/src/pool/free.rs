@@ -154,6 +154,12 @@ impl Free {
         }
     }
 
+    /// Has other queues learn promptly when the ranges just given this colour become idle.
+    #[cold]
+    pub(super) fn hasten(&self, colour: Colour) {
+        self.lines[usize::from(colour - FIRST_LINE)].inspect(|line| line.fence_soon());
+    }
+
     fn new_colour(&mut self, line: &'static Line) -> Option<Colour> {
         match self.lines.iter().position(Option::is_none) {
             Some(vacant) => self.lines[vacant] = Some(line),

@@ -153,7 +153,7 @@ impl Pool {
         };
         let is_cramped = state.is_cramped();
         drop(state);
-        if lost.is_some_and(is_too_much) && std::ptr::eq(arena, self.arenas.lock()[0]) {
+        if lost.is_some_and(is_too_much) && arena.is_first {
             self.assign(lane, true);
         }
         let Some(block) = block else {
@@ -171,7 +171,8 @@ impl Pool {
     fn assign(&'static self, lane: &Link<Arena>, is_new: bool) -> &'static Arena {
         let mut arenas = self.arenas.lock();
         if is_new || arenas.is_empty() {
-            arenas.push(forever(Arena::new(self)));
+            let is_first = arenas.is_empty();
+            arenas.push(forever(Arena::new(self, is_first)));
         }
         let arena = arenas[if is_new { arenas.len() - 1 } else { 0 }];
         lane.set(Some(arena));
@@ -189,8 +190,9 @@ impl Pool {
         want: Want,
     ) -> Result<account::Grown<Memory>> {
         let zone = Zone::of(want.size);
-        // Small blocks are too many to fetch one by one from afar, and their zone is small.
-        let others = if zone == Zone::Large {
+        // Fetching blocks from afar is slow. That rules out small ones, which are many and whose
+        // zone is small, and a thread that left the first arena for lack of time.
+        let others = if zone == Zone::Large && arena.is_first {
             self.arenas()
         } else {
             Vec::new()
@@ -201,9 +203,13 @@ impl Pool {
                 return Ok(Ok(Memory { block, arena }));
             }
         }
-        Ok(arena
+        let grown = arena
             .grow(want, false)?
-            .map(|block| Memory { block, arena }))
+            .map(|block| Memory { block, arena });
+        if !arena.is_first {
+            self.arenas()[0].shed();
+        }
+        Ok(grown)
     }
 
     /// Waits for the work on all free memory, and gives back to the driver what can be.

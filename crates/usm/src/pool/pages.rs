@@ -58,6 +58,10 @@ pub(super) struct Pages {
 }
 
 impl Pages {
+    pub(super) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     /// Takes a block by growing, by stitching, or both. `others` is what the arena holds in slabs.
     /// When `is_short`, it grows as little as it can, whatever the time that takes.
     pub(super) fn supply(
@@ -178,7 +182,9 @@ impl Pages {
         let hole = arena.lock().free[LARGE].get(hole);
         let least = range.end - range.start;
         let page_size = pages::next_size(self.bytes + least);
-        let most = least
+        // The thread of a later arena came there for lack of time, so it gets room to spare.
+        let spare = if arena.is_first { 0 } else { self.bytes / 4 };
+        let most = (least + spare)
             .next_multiple_of(page_size)
             .min(hole.end() - range.start);
         let mut charge = match arena.pool.admit(least, most, MIN_BYTES)? {
@@ -186,21 +192,21 @@ impl Pages {
             Err(bound) => return Ok(Err(bound)),
         };
         let (mut new, mut bytes, mut page_size) = (Vec::new(), 0, page_size);
-        while bytes < least {
+        while charge.bytes > 0 {
             let size = page_size.min(charge.bytes);
             charge.account.count_call();
             match memory.page(size as usize)? {
-                Some(raw) => new.push(Page {
-                    raw,
-                    charge: charge.split_off(size),
-                }),
-                None if size > MIN_BYTES => {
-                    page_size = MIN_BYTES;
-                    continue;
+                Some(raw) => {
+                    new.push(Page {
+                        raw,
+                        charge: charge.split_off(size),
+                    });
+                    bytes += size;
                 }
+                None if bytes >= least => break,
+                None if size > MIN_BYTES => page_size = MIN_BYTES,
                 None => return Ok(Err(Bound::Capacity)),
             }
-            bytes += size;
         }
         let space = &self.spaces[&hole.region];
         let raw: Vec<_> = new.iter().map(|page| &*page.raw).collect();

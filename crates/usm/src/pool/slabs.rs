@@ -98,10 +98,14 @@ impl Slabs {
         let step = match zone {
             _ if arena.pool.is_whole() => return want.size,
             Zone::Small => (self.bytes(zone) / 8).min(32 << 20),
-            // Pinning is slow, and the system cannot use what is pinned.
+            // Slabs never merge, so one leaves room for the larger request that often follows.
             Zone::Large if arena.pool.flavour.kind == Kind::Device => {
-                (self.bytes(zone) / 8).min(256 << 20)
+                let held = self.bytes(zone);
+                (held / 8)
+                    .min(256 << 20)
+                    .max(want.size + want.size.min(held / 4))
             }
+            // Pinning is slow, and the system cannot use what is pinned.
             Zone::Large if want.size < 16 << 20 => (self.bytes(zone) / 8).min(64 << 20),
             Zone::Large => 0,
         };

@@ -370,6 +370,9 @@ impl State {
 
     #[inline(always)]
     fn release_as(&mut self, block: &'static Block, (colour, number): (Colour, u64)) {
+        if colour != COMMON && !matches!(block.origin(), Origin::Range(Zone::Small, _)) {
+            self.free.hasten(colour);
+        }
         match block.origin() {
             Origin::Range(zone, id) => _ = self.free[zone].release(id, colour, number),
             Origin::Stitched => self.unstitch(block, colour, number),

@@ -32,8 +32,9 @@ pub(super) fn check_lengths(call: &str, src: usize, dst: usize) -> Result<()> {
 /// The shortest prefix of `value`, a power of two long, that it is a repetition of.
 fn period(value: &[u8]) -> Option<&[u8]> {
     let mut lengths = (0..=value.len().trailing_zeros()).map(|bits| 1 << bits);
+    // Byte by byte, since a call to `memcmp` costs more than most values do.
     lengths
-        .find(|&len| value[len..] == value[..value.len() - len])
+        .find(|&len| value[len..].iter().eq(&value[..value.len() - len]))
         .map(|len| &value[..len])
 }
 
