@@ -17,10 +17,10 @@ use crate::order::Stamps;
 
 /// Views that are not in use are removed while more pages than this are mapped in all of them.
 const MOST_PAGES: usize = 16_384;
-/// The pages that may be mapped in a burst to save memory, at some 30 microseconds each on a GPU.
-const BURST: f64 = 5000.0;
+/// The pages that may be mapped in a burst to save memory, at some 20 microseconds each on a GPU.
+const BURST: f64 = 12_000.0;
 /// The pages that may be mapped each second after that. Beyond it, the arena grows instead.
-const RATE: f64 = 256.0;
+const RATE: f64 = 1000.0;
 
 /// Some pages, mapped side by side. At most one block at a time is in it.
 pub(super) struct View {
