@@ -1,6 +1,7 @@
 //! The host as a device.
 
 use std::ffi::CStr;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, System};
@@ -110,6 +111,10 @@ unsafe impl Device for NativeDevice {
 
     fn allocate(&self, request: Request) -> Result<Option<Box<dyn Allocation>>> {
         Ok(Memory::new(request, &self.budget)?.map(|memory| Box::new(memory) as _))
+    }
+
+    unsafe fn register(&self, _: NonNull<[u8]>, _: bool) -> Result<Box<dyn Send + Sync>> {
+        Ok(Box::new(()))
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {

@@ -1,6 +1,7 @@
 //! Backends and their devices.
 
 use std::ffi::{CStr, c_void};
+use std::ptr::NonNull;
 
 use crate::{
     Allocation, DeviceInfo, DeviceType, Error, Kind, Module, Queue, Request, Result, VirtualMemory,
@@ -73,6 +74,24 @@ pub unsafe trait Device: Send + Sync + 'static {
             bytes,
             grain: None,
         })
+    }
+
+    /// Makes the caller's memory [`Kind::Host`] memory that needs no mapping, at the same address,
+    /// without waiting for any queue. That lasts until the result is dropped, which may wait.
+    ///
+    /// # Safety
+    ///
+    /// The range is not empty, and outlives the result, which outlives all work that uses it. It
+    /// is writable unless `read_only`, in which case no work writes it.
+    unsafe fn register(
+        &self,
+        _range: NonNull<[u8]>,
+        _read_only: bool,
+    ) -> Result<Box<dyn Send + Sync>> {
+        let backend = self.info().backend;
+        Err(Error::Unsupported(format!(
+            "{backend} cannot register memory: upload from it, or allocate a host buffer"
+        )))
     }
 
     /// Whether the CPU may touch memory of this host-accessible kind only between

@@ -37,6 +37,7 @@ mod select;
 mod settings;
 mod span;
 mod sync;
+mod transfer;
 
 pub use buffer::{AnyBuffer, AnyKind, Buffer, DeviceBuffer, HostBuffer, Rejected, SharedBuffer};
 pub use bytemuck::{Pod, Zeroable};
@@ -48,6 +49,7 @@ pub use pool::{PointerInfo, pointer_info, pointer_kind};
 pub use queue::{Access, External, Options, Queue, Stall};
 pub use select::{BackendInfo, backends, devices, register};
 pub use span::{Span, SpanMut};
+pub use transfer::SourceBuffer;
 /// The traits that a backend implements.
 pub use usm_core as backend;
 pub use usm_core::{

@@ -12,12 +12,14 @@ mod limits;
 mod marks;
 mod ordering;
 mod raw;
+mod registered;
 mod reuse;
 mod stress;
 mod transfers;
 
 pub(crate) const ALL: &[&[crate::Test]] = &[
     transfers::TESTS,
+    registered::TESTS,
     buffers::TESTS,
     allocation::TESTS,
     limits::TESTS,

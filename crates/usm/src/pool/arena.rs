@@ -13,7 +13,7 @@ use super::slabs::{Slab, Slabs};
 use super::state::{State, Want};
 use crate::Result;
 use crate::order::Line;
-use crate::sync::{Biased, Guard};
+use crate::sync::{Biased, Guard, fork};
 
 /// The small zone keeps half as much free as is live in it, up to this.
 const SMALL_ROOM: u64 = 16 << 20;
@@ -83,7 +83,10 @@ impl Arena {
 
     #[inline(never)]
     fn free_from_afar(&'static self, block: &'static Block) {
-        if self.pool.is_observed() {
+        if self.pool.flavour.foreign {
+            // No later request would collect it from the inbox.
+            _ = fork::check().map(|()| self.lock().free(block));
+        } else if self.pool.is_observed() {
             self.free_observed(block)
         } else {
             self.inbox.push(block)

@@ -41,6 +41,8 @@ pub(super) enum Origin {
     Half,
     /// Nowhere: it is empty.
     Nothing,
+    /// Outside the pool.
+    Foreign,
 }
 
 /// The `class` of a block that is never cached.
@@ -76,6 +78,7 @@ impl Block {
             Origin::Stitched => (2, Id(0)),
             Origin::Half => (3, Id(0)),
             Origin::Nothing => (4, Id(0)),
+            Origin::Foreign => (5, Id(0)),
         };
         self.origin.store(tag, Relaxed);
         self.range.store(range, Relaxed);
@@ -90,7 +93,8 @@ impl Block {
             tag @ 0..2 => Origin::Range(Zone::BOTH[usize::from(tag)], Id(self.range.load(Relaxed))),
             2 => Origin::Stitched,
             3 => Origin::Half,
-            _ => Origin::Nothing,
+            4 => Origin::Nothing,
+            _ => Origin::Foreign,
         }
     }
 

@@ -3,10 +3,10 @@
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 
-use super::Memory;
 use super::arena::Arena;
 use super::block::{Block, Origin};
 use super::registry::{self, Place};
+use super::{Memory, Pool, foreign};
 use crate::sync::fork;
 use crate::{Device, Kind};
 
@@ -24,7 +24,7 @@ pub struct PointerInfo {
 
 /// Describes the live buffer that holds the byte at `ptr`.
 ///
-/// It is `None` for any other pointer: one that is foreign, freed, or past a buffer's end.
+/// It is `None` for any other pointer: one that is unknown, freed, or past a buffer's end.
 ///
 /// ```
 /// # let queue = usm::Device::from_env()?.queue()?;
@@ -40,14 +40,16 @@ pub fn pointer_info<T: ?Sized>(ptr: *const T) -> Option<PointerInfo> {
 }
 
 fn describe(address: u64) -> Option<PointerInfo> {
-    with_live_block(address, |arena, block| {
-        let start = block.address() as usize;
-        Some(PointerInfo {
-            kind: arena.pool.flavour.kind,
-            device: Device(arena.pool.device),
-            range: start..start + block.len() as usize,
-        })
-    })
+    let info = |(pool, start, len): (&Pool, u64, u64)| PointerInfo {
+        kind: pool.flavour.kind,
+        device: Device(pool.device),
+        range: start as usize..(start + len) as usize,
+    };
+    let pooled = with_live_block(address, |arena, block| {
+        Some((arena.pool, block.address(), block.len()))
+    });
+    let foreign = || fork::check().ok().and_then(|()| foreign::find(address));
+    pooled.or_else(foreign).map(info)
 }
 
 /// Calls `visit` on the live block that holds `address`, under its arena's lock.
@@ -117,5 +119,8 @@ impl Memory {
 #[inline]
 pub fn pointer_kind<T: ?Sized>(ptr: *const T) -> Option<Kind> {
     fork::check().ok()?;
-    registry::find(ptr.addr() as u64).map(|(arena, _)| arena.pool.flavour.kind)
+    let address = ptr.addr() as u64;
+    let pooled = registry::find(address).map(|(arena, _)| arena.pool);
+    let pool = pooled.or_else(|| Some(foreign::find(address)?.0))?;
+    Some(pool.flavour.kind)
 }

@@ -8,6 +8,7 @@
 mod account;
 mod arena;
 mod block;
+mod foreign;
 mod free;
 mod lookup;
 mod memory;
@@ -50,6 +51,8 @@ pub(crate) struct Flavour {
     pub(crate) grain: Option<Grain>,
     pub(crate) dedicated: bool,
     pub(crate) oversubscribe: bool,
+    /// The pool has no memory of its own: see [`foreign`].
+    pub(crate) foreign: bool,
 }
 
 impl From<Kind> for Flavour {
@@ -59,6 +62,7 @@ impl From<Kind> for Flavour {
             grain: None,
             dedicated: false,
             oversubscribe: false,
+            foreign: false,
         }
     }
 }
@@ -81,7 +85,9 @@ impl Pool {
             lanes: [const { Link::none() }; LANES],
             device,
             flavour,
-            is_mapped: flavour.kind.is_host_accessible() && device.raw.needs_mapping(flavour.kind),
+            is_mapped: !flavour.foreign
+                && flavour.kind.is_host_accessible()
+                && device.raw.needs_mapping(flavour.kind),
             misaligns: AtomicBool::new(false),
             arenas: Mutex::default(),
         }
@@ -214,6 +220,9 @@ impl Pool {
 
     /// Waits for the work on all free memory, and gives back to the driver what can be.
     pub(crate) fn release(&self) -> Result<()> {
+        if self.flavour.foreign {
+            return foreign::release(self);
+        }
         self.arenas()
             .iter()
             .map(|arena| arena.release())

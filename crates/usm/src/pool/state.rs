@@ -297,6 +297,10 @@ impl State {
         if block.class() == usize::from(LABELLED) {
             self.labels.remove(&block.key());
         }
+        if block.origin() == Origin::Foreign {
+            super::foreign::free(block);
+            return self.retire(block);
+        }
         self.discount(block);
         self.release(block);
     }
@@ -376,7 +380,7 @@ impl State {
         match block.origin() {
             Origin::Range(zone, id) => _ = self.free[zone].release(id, colour, number),
             Origin::Stitched => self.unstitch(block, colour, number),
-            Origin::Half | Origin::Nothing => {}
+            Origin::Half | Origin::Nothing | Origin::Foreign => {}
         }
         self.retire(block);
     }

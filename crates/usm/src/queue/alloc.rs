@@ -164,6 +164,7 @@ impl Queue {
             grain,
             dedicated,
             oversubscribe,
+            foreign: false,
         };
         let pool = match self.pools[kind as usize] {
             plain if plain.flavour == flavour => plain,
