@@ -19,8 +19,8 @@ pub(crate) struct NativeDevice {
     pages: Option<Box<dyn VirtualMemory>>,
 }
 
-/// Total and available memory, within the process's control group if it has one.
-fn system_memory() -> (u64, u64) {
+/// The total and the available bytes of system memory, within the process's control group if it has one.
+pub fn system_memory() -> (u64, u64) {
     let mut system = System::new();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
     let (total, available) = (system.total_memory(), system.available_memory());

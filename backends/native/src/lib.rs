@@ -10,6 +10,7 @@ mod memory;
 mod pages;
 mod queue;
 
+pub use device::system_memory;
 pub use kernel::{Call, kernel};
 pub use queue::enqueue;
 use usm_core::{Backend, DeviceType, Found, Result};

@@ -27,7 +27,10 @@ pub(crate) unsafe fn api() -> Option<&'static OpenClRuntime> {
 macro_rules! invoke {
     ($name:ident($($argument:expr),* $(,)?)) => {
         $crate::driver::api()
-            .and_then(|api| api.$name($($argument),*))
+            .and_then(|api| {
+                let _turn = $crate::serial::turn(stringify!($name));
+                api.$name($($argument),*)
+            })
             .ok_or_else(|| $crate::driver::missing(stringify!($name)))
     };
 }

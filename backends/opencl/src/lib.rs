@@ -17,6 +17,7 @@ mod mechanism;
 mod memory;
 mod platform;
 mod queue;
+mod serial;
 
 use std::sync::Arc;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cl3::ext::{CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE};
 use opencl3::device::Device;
-use opencl3::types::{CL_BLOCKING, cl_svm_mem_flags};
+use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING, cl_svm_mem_flags};
 use usm_core::{Allocation, Kind, MapAccess, Request, Result};
 
 use crate::driver::{Buffer, CommandQueue, call, create, invoke, missing, warn_on};
@@ -147,14 +147,15 @@ unsafe impl Allocation for Memory {
         unsafe {
             call!(clEnqueueSVMMap(
                 queue,
-                CL_BLOCKING,
+                CL_NON_BLOCKING,
                 flags,
                 start,
                 bytes,
                 0,
                 null(),
                 null_mut()
-            ))
+            ))?;
+            call!(clFinish(queue))
         }
     }
 

@@ -11,6 +11,9 @@ use usm_core::{Handle, Result};
 use crate::driver::{CommandQueue, Context, create, get_or_make};
 use crate::intel::Usm;
 
+/// NVIDIA's PCI vendor number.
+const NVIDIA: u32 = 0x10de;
+
 /// The devices of one platform that use the same mechanism.
 pub(crate) struct Platform {
     properties: [cl_context_properties; 3],
@@ -40,6 +43,13 @@ impl Platform {
     /// The context, which lives as long as `self`.
     pub(crate) fn context(&self) -> Result<Handle> {
         let make = || {
+            if self
+                .devices
+                .iter()
+                .any(|device| device.vendor_id() == Ok(NVIDIA))
+            {
+                crate::serial::require();
+            }
             let ids: Vec<_> = self.devices.iter().map(Device::id).collect();
             let (properties, count) = (self.properties.as_ptr(), ids.len() as u32);
             // SAFETY: the properties end in 0 and name the platform of the devices.

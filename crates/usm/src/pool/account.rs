@@ -155,6 +155,14 @@ impl Pool {
                     rooms.push((device.free_memory()?, Bound::Capacity));
                 }
             }
+            // Drivers grant more than there is, and the system then kills the process.
+            Kind::Host if account.reserved() + least >= LARGE_GROWTH => {
+                let (total, available) = usm_native::system_memory();
+                rooms.push((
+                    total.saturating_sub(account.reserved()).min(available),
+                    Bound::Capacity,
+                ));
+            }
             _ => {}
         }
         if let Some((_, bound)) = rooms.iter().find(|(room, _)| *room < least) {
