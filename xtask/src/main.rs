@@ -30,7 +30,7 @@ enum Task {
         /// The runtime
         #[arg(value_parser = runtimes::names())]
         runtime: String,
-        /// The command and its arguments
+        /// The command and its arguments; `usm` is the one built from this checkout
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
@@ -49,7 +49,11 @@ fn main() -> Result<ExitCode> {
         Task::Test { require_all, only } => test::run(&only, require_all),
         Task::With { runtime, command } => {
             let setup = runtimes::find(&runtime)?.set_up()?;
-            hand_over(setup.command(&command[0]).args(&command[1..]))
+            let program = match command[0].to_str() {
+                Some("usm") => cargo::product("usm-cli")?.into(),
+                _ => command[0].clone(),
+            };
+            hand_over(setup.command(program).args(&command[1..]))
         }
         Task::Bench(bench) => bench.run(),
         Task::Bindings { check } => {

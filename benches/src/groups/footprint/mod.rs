@@ -29,8 +29,17 @@ macro_rules! traces {
         [$(($name, include_bytes!(concat!("../../../traces/", $name, ".csv.gz")))),*]
     };
 }
-const TRACES: [(&str, &[u8]); 4] =
-    traces!("gpt2-train", "resnet-train", "llama-generate", "serving");
+const TRACES: [(&str, &[u8]); 9] = traces!(
+    "gpt2-train",
+    "resnet-train",
+    "llama-generate",
+    "serving",
+    "bert-train",
+    "t5-train",
+    "convnext-train",
+    "mixtral-generate",
+    "vit-infer"
+);
 
 /// The arguments with which the program runs itself for one allocator.
 #[derive(clap::Args)]
