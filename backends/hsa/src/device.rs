@@ -1,15 +1,17 @@
 //! GPU agents as devices.
 
+use std::ffi::CStr;
 use std::sync::Arc;
 
 use hsa_sys::{hsa_agent_t, hsa_amd_agent_info_t, hsa_status_t};
 use usm_core::{
-    Allocation, Device, DeviceInfo, DeviceType, Error, Found, Grain, Handle, Kind, Location, Queue,
-    Request, Result, SharedMemory,
+    Allocation, Device, DeviceInfo, DeviceType, Error, Found, Grain, Handle, Kind, Location,
+    Module, Queue, Request, Result, SharedMemory,
 };
 
 use crate::agent::Agent;
 use crate::engines::Engines;
+use crate::kernel::Executable;
 use crate::memory::{self, Grants};
 use crate::queue::HsaQueue;
 use crate::runtime::{Runtime, is_status};
@@ -138,6 +140,17 @@ unsafe impl Device for HsaDevice {
 
     fn allocate(&self, request: Request) -> Result<Option<Box<dyn Allocation>>> {
         memory::allocate(&self.0, request)
+    }
+
+    fn compile(&self, source: &CStr) -> Result<Box<dyn Module>> {
+        let binary = usm_amd_common::compile(self.info(), source)?;
+        // SAFETY: the compiler has just made it.
+        unsafe { self.load(&binary) }
+    }
+
+    unsafe fn load(&self, binary: &[u8]) -> Result<Box<dyn Module>> {
+        // SAFETY: the caller vouched for the bytes.
+        Ok(Box::new(unsafe { Executable::load(&self.0, binary) }?))
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use usm_core::{Address, Fence, Location, Result};
 
 use crate::device::Gpu;
+use crate::dispatch::{BLOCKS, Dispatch};
 use crate::engines::{self, Source};
 use crate::ring::{Ring, Slot};
 use crate::runtime::call;
@@ -34,6 +35,8 @@ pub(crate) enum Op {
     Hold(Arc<Signal>),
     /// Writes a barrier packet, which ends after all earlier operations and packets.
     Barrier(Slot),
+    /// Writes a dispatch packet.
+    Dispatch(Slot, Dispatch),
     /// Ends `go`, for a barrier packet that was written ahead of its turn and will end `done`.
     Release { go: Arc<Signal>, done: Arc<Signal> },
 }
@@ -66,6 +69,8 @@ struct Flight {
     after: Option<Arc<Signal>>,
     /// A copy waits only for copies, so it ends whatever the application does.
     is_copy: bool,
+    /// It is a packet, which later packets follow by themselves.
+    is_packet: bool,
 }
 
 impl Drop for Flight {
@@ -104,6 +109,12 @@ impl Flights {
         Some(self.flying[count.checked_sub(1)?].done.clone())
     }
 
+    /// Whether the last operation to start may still be running, on an engine other than the ring.
+    pub(crate) fn end_off_ring(&mut self) -> Result<bool> {
+        self.ended()?;
+        Ok(self.flying.back().is_some_and(|last| !last.is_packet))
+    }
+
     /// Starts the next operation, unless that could block the caller or hold up another queue.
     ///
     /// # Safety
@@ -115,7 +126,7 @@ impl Flights {
         gpu: &Gpu,
         ring: Option<&Ring>,
     ) -> Result<Option<Obstacle>> {
-        self.ended()?;
+        let ended = self.ended()?;
         let (runtime, last) = (gpu.runtime, self.flying.back());
         let blocked_by = |signal: &Arc<Signal>| Ok(Some(Obstacle::Signal(signal.clone())));
         let after = last.map(|last| last.done.clone());
@@ -160,6 +171,28 @@ impl Flights {
                 Some((done.clone(), Some(go.clone())))
             }
 
+            (Op::Dispatch(..), Some(last)) if !last.is_packet => return blocked_by(&last.done),
+            (Op::Dispatch(..), _) if self.started - ended >= BLOCKS => {
+                // Waiting for half of them lets the worker start many for each time that it wakes.
+                return blocked_by(&self.flying[self.flying.len() / 2].done);
+            }
+            (Op::Dispatch(slot, dispatch), _) => match ring
+                .and_then(|it| Some((it, it.kernargs.as_ref()?)))
+            {
+                Some((ring, kernargs)) if ring.has_room(*slot)? => {
+                    let (done, mut packet) = (Signal::new(runtime)?, dispatch.packet);
+                    packet.completion_signal = done.raw;
+                    // SAFETY: fewer than `BLOCKS` operations are unfinished, and the caller vouched
+                    // for the slot and the launch.
+                    unsafe {
+                        packet.kernarg_address = kernargs.store(self.started + 1, dispatch).cast();
+                        ring.write_dispatch(*slot, &packet)?;
+                    }
+                    Some((done, None))
+                }
+                _ => return Ok(Some(Obstacle::FullRing)),
+            },
+
             (&Op::Barrier(slot), _) => match ring {
                 Some(ring) if ring.has_room(slot)? => {
                     let done = Signal::new(runtime)?;
@@ -176,6 +209,7 @@ impl Flights {
             done,
             after,
             is_copy: matches!(op, Op::Copy { .. }),
+            is_packet: matches!(op, Op::Barrier(_) | Op::Release { .. } | Op::Dispatch(..)),
         }));
         Ok(None)
     }

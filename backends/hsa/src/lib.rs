@@ -7,13 +7,15 @@
 //! queue's backlog, which a thread works off.
 //!
 //! A device has no context, and its handle is the value of its `hsa_agent_t`. A queue's handle is
-//! a `*mut hsa_queue_t`, made when it is first asked for.
+//! a `*mut hsa_queue_t`, made when it is first asked for or a kernel is launched.
 
 mod agent;
 mod device;
+mod dispatch;
 mod engines;
 mod flight;
 mod info;
+mod kernel;
 mod memory;
 mod queue;
 mod ring;

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use usm_core::{Allocation, Error, Grain, Kind, Request, Result};
 
 use crate::NAME;
+use crate::agent::Pool;
 use crate::device::Gpu;
 use crate::runtime::{Runtime, call, is_status, os_error};
 
@@ -117,7 +118,7 @@ unsafe impl Sync for Pooled {}
 
 impl Pooled {
     pub(crate) fn new(gpu: &Arc<Gpu>, request: Request, grain: Grain) -> Result<Self> {
-        let (runtime, home) = (gpu.runtime, gpu.home(request.kind));
+        let home = gpu.home(request.kind);
         // Fine-grained memory keeps every promise that coarse-grained memory makes.
         let Some(pool) = home.pool(grain).or(home.pool(Grain::Fine)) else {
             return Err(Error::Unsupported(format!(
@@ -126,6 +127,12 @@ impl Pooled {
                 gpu.info.ordinal
             )));
         };
+        Self::in_pool(gpu, request, pool)
+    }
+
+    /// `pool` is one of the request's [home](Gpu::home).
+    pub(crate) fn in_pool(gpu: &Arc<Gpu>, request: Request, pool: &Pool) -> Result<Self> {
+        let runtime = gpu.runtime;
         let mut address = ptr::null_mut();
         // SAFETY: the pool is one that allocates.
         unsafe {

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use hsa_sys::hsa_amd_svm_attribute_t as Svm;
-use usm_core::{Address, Advice, Error, Fence, Gate, Handle, Location, Queue, Result};
+use usm_core::{
+    Address, Advice, Error, Fence, Gate, Handle, Kernel, Launch, Location, Queue, Result,
+};
 
 use crate::NAME;
 use crate::device::Gpu;
+use crate::dispatch::HsaKernel;
 use crate::engines::{SEED_BYTES, Source};
 use crate::flight::Op;
 use crate::memory::set_attributes;
@@ -39,9 +42,14 @@ impl HsaQueue {
     ///
     /// The memory of `op`, which has no slot, is as [`Queue`] asks.
     unsafe fn enqueue(&mut self, op: Op) -> Result<()> {
-        self.cover_packets()?;
         // SAFETY: the caller vouched for the operation.
-        unsafe { self.stream.submit(op) }?;
+        self.between_packets(|stream| unsafe { stream.submit(op) })
+    }
+
+    /// Adds an operation after a borrower's packets so far, and before its later ones.
+    fn between_packets(&mut self, add: impl FnOnce(&Arc<Stream>) -> Result<()>) -> Result<()> {
+        self.cover_packets()?;
+        add(&self.stream)?;
         if self.lent {
             self.stream.barrier()?;
         }
@@ -119,6 +127,14 @@ unsafe impl Queue for HsaQueue {
         };
         // SAFETY: the caller vouched for the memory, and these are only hints.
         unsafe { set_attributes(gpu.runtime, at.ptr, bytes, attributes) }
+    }
+
+    unsafe fn launch(&mut self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()> {
+        let kernel = kernel.downcast::<HsaKernel>()?;
+        // SAFETY: the queue is borrowed exclusively, and closes the stream when dropped.
+        let dispatch = kernel.dispatch(launch, unsafe { self.stream.ring() }?);
+        // SAFETY: the caller vouched for the launch.
+        self.between_packets(|stream| unsafe { stream.dispatch(dispatch) })
     }
 
     fn record(&mut self) -> Result<Arc<dyn Fence>> {

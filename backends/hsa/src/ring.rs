@@ -4,24 +4,28 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use hsa_sys::{
-    hsa_barrier_and_packet_t as Packet, hsa_fence_scope_t as Scope, hsa_packet_header_t as Field,
-    hsa_packet_type_t as PacketType, hsa_queue_t, hsa_queue_type_t, hsa_signal_t, hsa_status_t,
+    hsa_barrier_and_packet_t as Packet, hsa_fence_scope_t as Scope, hsa_kernel_dispatch_packet_t,
+    hsa_packet_header_t as Field, hsa_packet_type_t as PacketType, hsa_queue_t, hsa_queue_type_t,
+    hsa_status_t,
 };
 use usm_core::Result;
 
 use crate::device::Gpu;
+use crate::dispatch::Kernargs;
 use crate::runtime::{Runtime, call, function};
 use crate::signal::Signal;
 
 /// The packets in a ring, 256 KiB in all.
 const PACKETS: u32 = 4096;
 
-/// A packet that starts when all earlier ones have ended, holds later ones back until it ends, and
-/// makes writes visible in both directions across the system.
-const BARRIER: u32 = PacketType::HSA_PACKET_TYPE_BARRIER_AND.0 << Field::HSA_PACKET_HEADER_TYPE.0
-    | 1 << Field::HSA_PACKET_HEADER_BARRIER.0
-    | Scope::HSA_FENCE_SCOPE_SYSTEM.0 << Field::HSA_PACKET_HEADER_SCACQUIRE_FENCE_SCOPE.0
-    | Scope::HSA_FENCE_SCOPE_SYSTEM.0 << Field::HSA_PACKET_HEADER_SCRELEASE_FENCE_SCOPE.0;
+/// The header of a packet that starts when all earlier ones have ended, and makes writes visible in
+/// both directions across the system.
+const fn header(kind: PacketType) -> u32 {
+    kind.0 << Field::HSA_PACKET_HEADER_TYPE.0
+        | 1 << Field::HSA_PACKET_HEADER_BARRIER.0
+        | Scope::HSA_FENCE_SCOPE_SYSTEM.0 << Field::HSA_PACKET_HEADER_SCACQUIRE_FENCE_SCOPE.0
+        | Scope::HSA_FENCE_SCOPE_SYSTEM.0 << Field::HSA_PACKET_HEADER_SCRELEASE_FENCE_SCOPE.0
+}
 
 /// What the runtime calls, on a thread of its own, when a packet has failed.
 pub(crate) type OnError = unsafe extern "C" fn(hsa_status_t, *mut hsa_queue_t, *mut c_void);
@@ -35,6 +39,8 @@ pub(crate) struct Ring {
     pub(crate) raw: *mut hsa_queue_t,
     /// The index after the last slot that we reserved.
     next: u64,
+    /// Made for the first launch.
+    pub(crate) kernargs: Option<Kernargs>,
 }
 
 // SAFETY: a queue of several producers may be used and destroyed from any thread.
@@ -68,6 +74,7 @@ impl Ring {
             runtime,
             raw,
             next: 0,
+            kernargs: None,
         })
     }
 
@@ -114,20 +121,55 @@ impl Ring {
         after: Option<&Signal>,
         done: &Signal,
     ) -> Result<()> {
+        let mut packet = Packet {
+            completion_signal: done.raw,
+            ..Packet::default()
+        };
+        packet.dep_signal[0] = after.map(|after| after.raw).unwrap_or_default();
+        // SAFETY: the caller vouched for the slot and the signals.
+        unsafe {
+            self.write(
+                slot,
+                header(PacketType::HSA_PACKET_TYPE_BARRIER_AND),
+                &packet,
+            )
+        }
+    }
+
+    /// Submits a kernel, which runs after all earlier packets.
+    ///
+    /// # Safety
+    ///
+    /// The slot is as for [`write_barrier`](Self::write_barrier), and the packet may be run.
+    pub(crate) unsafe fn write_dispatch(
+        &self,
+        slot: Slot,
+        packet: &hsa_kernel_dispatch_packet_t,
+    ) -> Result<()> {
+        let word =
+            header(PacketType::HSA_PACKET_TYPE_KERNEL_DISPATCH) | u32::from(packet.setup) << 16;
+        // SAFETY: the caller vouched for both.
+        unsafe { self.write(slot, word, packet) }
+    }
+
+    /// Submits `packet`, with `word` in place of its first four bytes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write_dispatch`](Self::write_dispatch), and `P` is a type of AQL packet.
+    unsafe fn write<P>(&self, slot: Slot, word: u32, packet: &P) -> Result<()> {
         let (runtime, queue) = (self.runtime, self.queue());
         let store = function!(runtime.hsa_signal_store_screlease)?;
-        let mut dep_signal = [hsa_signal_t::default(); 5];
-        dep_signal[0] = after.map(|after| after.raw).unwrap_or_default();
         let position = (slot.0 % u64::from(queue.size)) as usize;
         // SAFETY: the slot's memory is ours, and the GPU reads only its first word until that is
-        // valid. The word is the header and a reserved half.
+        // valid. All packets have one size.
         unsafe {
-            let packet = queue.base_address.cast::<Packet>().add(position);
-            (*packet).reserved1 = 0;
-            (*packet).dep_signal = dep_signal;
-            (*packet).reserved2 = 0;
-            (*packet).completion_signal = done.raw;
-            AtomicU32::from_ptr(packet.cast()).store(BARRIER, Ordering::Release);
+            let first = queue.base_address.cast::<P>().add(position).cast::<u32>();
+            let body = std::ptr::from_ref(packet).cast::<u32>().add(1);
+            first
+                .add(1)
+                .copy_from_nonoverlapping(body, size_of::<P>() / 4 - 1);
+            AtomicU32::from_ptr(first).store(word, Ordering::Release);
             store(queue.doorbell_signal, slot.0 as i64);
         }
         Ok(())

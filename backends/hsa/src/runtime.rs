@@ -81,10 +81,13 @@ impl Runtime {
         let advice = match (call, status) {
             ("hsa_init", _) => "check that amdgpu is loaded and that this user may open /dev/kfd",
             ("hsa_queue_create", Status::HSA_STATUS_ERROR_OUT_OF_RESOURCES) => {
-                "hardware queues are few: use `external` on fewer queues, or drop some and trim"
+                "hardware queues are few: launch on or lend fewer queues, or drop some and trim"
             }
             (_, Status::HSA_STATUS_ERROR_OUT_OF_RESOURCES) => {
                 "free some memory, and check the limit on locked memory"
+            }
+            ("hsa_executable_load_agent_code_object", _) => {
+                "load code that was built for this GPU, by a compiler that is no newer than the runtime"
             }
             _ => "look for amdgpu's messages in the kernel log",
         };

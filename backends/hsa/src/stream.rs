@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use usm_core::{Error, Fence, Result};
 
 use crate::device::Gpu;
+use crate::dispatch::{Dispatch, Kernargs};
 use crate::flight::{Flights, Op};
 use crate::ring::Ring;
 use crate::runtime::os_error;
@@ -196,6 +197,28 @@ impl Stream {
         // then on a flight keeps it.
         unsafe { ring.write_barrier(slot, Some(&go), &done) }?;
         Ok(Some(Op::Release { go, done }))
+    }
+
+    /// Puts a kernel after all operations and packets so far.
+    ///
+    /// # Safety
+    ///
+    /// The launch is as [`usm_core::Queue`] asks, and no other thread is adding operations.
+    pub(crate) unsafe fn dispatch(self: &Arc<Self>, dispatch: Dispatch) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.backlog.is_empty() && state.flights.end_off_ring()? {
+            // The GPU can wait for a copy, which spares waking the worker.
+            MutexGuard::unlocked(&mut state, || self.barrier())?;
+        }
+        state.health()?;
+        let ring = state.ring.as_mut().expect("a dispatch is made for a ring");
+        if ring.kernargs.is_none() {
+            ring.kernargs = Some(Kernargs::new(&self.gpu)?);
+        }
+        let op = Op::Dispatch(ring.reserve()?, dispatch);
+        drop(state);
+        // SAFETY: the caller vouched for the launch, and the slot is new.
+        unsafe { self.submit(op) }.inspect_err(|error| self.fail(error.clone()))
     }
 
     /// Gives up the hardware queue and the worker, though fences may live on.

@@ -1,13 +1,17 @@
 //! Finding devices, and what they make.
 
+use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use level_zero_sys::*;
-use usm_core::{Allocation, Device, DeviceInfo, Error, Found, Handle, Queue, Request, Result};
+use usm_core::{
+    Allocation, Device, DeviceInfo, Error, Found, Handle, Module, Queue, Request, Result,
+};
 
 use crate::driver::{Raw, call, list, tagged};
 use crate::info;
+use crate::kernel::ZeModule;
 use crate::memory::Memory;
 use crate::platform::Platform;
 use crate::queue::List;
@@ -161,6 +165,17 @@ unsafe impl Device for ZeDevice {
 
     fn allocate(&self, request: Request) -> Result<Option<Box<dyn Allocation>>> {
         Ok(Memory::new(self, request)?.map(|memory| Box::new(memory) as _))
+    }
+
+    fn compile(&self, source: &CStr) -> Result<Box<dyn Module>> {
+        let binary = crate::compiler::compile(source)?;
+        // SAFETY: the compiler has just made it.
+        unsafe { self.load(&binary) }
+    }
+
+    unsafe fn load(&self, binary: &[u8]) -> Result<Box<dyn Module>> {
+        // SAFETY: the caller vouched for the bytes.
+        Ok(Box::new(unsafe { ZeModule::load(self, binary) }?))
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {

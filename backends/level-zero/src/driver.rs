@@ -55,6 +55,9 @@ pub(crate) fn failure(call: &'static str, status: Option<ze_result_t>) -> Error 
         }
         ze_result_t::ZE_RESULT_ERROR_UNSUPPORTED_FEATURE
         | ze_result_t::ZE_RESULT_ERROR_UNSUPPORTED_VERSION => "update the driver",
+        ze_result_t::ZE_RESULT_ERROR_INVALID_NATIVE_BINARY => {
+            "load SPIR-V, or a binary that this driver made for this device"
+        }
         _ => "run with ZE_ENABLE_VALIDATION_LAYER=1 ZE_ENABLE_PARAMETER_VALIDATION=1 to learn more",
     };
     let name = status.name().unwrap_or("an unknown status");

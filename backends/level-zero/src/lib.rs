@@ -9,10 +9,12 @@
 //! | a device | `ze_device_handle_t` |
 //! | a queue | `ze_command_list_handle_t` |
 
+mod compiler;
 mod device;
 mod driver;
 mod event;
 mod info;
+mod kernel;
 mod memory;
 mod platform;
 mod queue;

@@ -8,12 +8,14 @@ use std::sync::Arc;
 
 use level_zero_sys::*;
 use usm_core::{
-    Address, Advice, Error, Fence, Gate, Handle, Location, Queue, Result, SharedMemory,
+    Address, Advice, Error, Fence, Gate, Handle, Kernel, Launch, Location, Queue, Result,
+    SharedMemory,
 };
 
 use crate::device::ZeDevice;
 use crate::driver::{Raw, call, tagged, warn};
 use crate::event::{Event, HostSignal, Timeline};
+use crate::kernel::ZeKernel;
 use crate::platform::Platform;
 
 pub(crate) struct List {
@@ -197,6 +199,12 @@ unsafe impl Queue for List {
                 )
             })
         })
+    }
+
+    unsafe fn launch(&mut self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()> {
+        let kernel = kernel.downcast::<ZeKernel>()?;
+        // SAFETY: the list is ours alone, and the caller vouches for the launch.
+        self.append(|_, list| unsafe { kernel.append(list, launch) })
     }
 
     fn record(&mut self) -> Result<Arc<dyn Fence>> {

@@ -9,13 +9,11 @@ use cl3::ext::{
 };
 use cl3::program::{get_program_build_data, get_program_info};
 use opencl3::device::Device;
-use usm_core::{Error, Handle, Kernel, Module, Result};
+use usm_core::{Error, Handle, Kernel, Module, Result, SPIRV_MAGIC};
 
 use crate::driver::{Program, check, create, error, invoke};
 use crate::kernel::ClKernel;
 use crate::platform::Platform;
-
-const SPIRV_MAGIC: [u8; 4] = 0x0723_0203_u32.to_ne_bytes();
 
 /// A program that has been built for one device.
 #[derive(Clone)]

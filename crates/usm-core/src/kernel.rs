@@ -5,6 +5,9 @@ use std::ffi::CStr;
 
 use crate::{Error, Grid, Result};
 
+/// The first bytes of a SPIR-V module.
+pub const SPIRV_MAGIC: [u8; 4] = 0x0723_0203_u32.to_ne_bytes();
+
 /// Code that one device has loaded. It is dropped after its kernels, once their launches have ended.
 pub trait Module: Send + Sync + 'static {
     /// The kernel of this name, if there is one. Each is asked for once.

@@ -24,7 +24,9 @@ pub use device::{Backend, Device, Found, Handle};
 pub use error::{DriverError, Error, OutOfMemory, Result};
 pub use grid::{Extent, Grid};
 pub use info::{Details, DeviceInfo, DeviceType, MemoryPool, Segment, SharedMemory};
-pub use kernel::{Arg, CachePreference, Kernel, KernelInfo, Launch, Module, Parameter};
+pub use kernel::{
+    Arg, CachePreference, Kernel, KernelInfo, Launch, Module, Parameter, SPIRV_MAGIC,
+};
 pub use kind::{HostAccessible, Kind, UsmKind};
 pub use memory::{Address, Advice, Allocation, Grain, Location, MapAccess, Request};
 pub use pages::{Page, Reservation, VirtualMemory};

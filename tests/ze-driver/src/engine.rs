@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use parking_lot::MutexGuard;
 
+use crate::kernel::Launch;
 use crate::state::{Id, SIGNALLED, State, lock, require};
 
 /// How long work waits before it starts, on a list that was idle or held back.
@@ -22,6 +23,7 @@ pub(crate) enum Action {
         pattern: Vec<u8>,
     },
     Hint(Range<usize>),
+    Launch(Launch),
 }
 
 pub(crate) struct Command {
@@ -38,12 +40,17 @@ impl Action {
     /// Each range that it touches, and whether it writes there.
     pub(crate) fn accesses(&self) -> impl Iterator<Item = (&Range<usize>, bool)> {
         let accesses = match self {
-            Action::Barrier => [None, None],
+            Action::Barrier | Action::Launch(_) => [None, None],
             Action::Copy { dst, src } => [Some((dst, true)), Some((src, false))],
             Action::Fill { dst, .. } => [Some((dst, true)), None],
             Action::Hint(range) => [Some((range, false)), None],
         };
-        accesses.into_iter().flatten()
+        let reached = match self {
+            Action::Launch(launch) => &launch.reached[..],
+            _ => &[],
+        };
+        let reached = reached.iter().map(|range| (range, false));
+        accesses.into_iter().flatten().chain(reached)
     }
 
     fn conflicts_with(&self, other: &Action) -> bool {
@@ -59,6 +66,8 @@ impl Action {
     unsafe fn run(&self) {
         match self {
             Action::Barrier | Action::Hint(_) => {}
+            // SAFETY: the caller vouches for the memory.
+            Action::Launch(launch) => unsafe { launch.run() },
             // SAFETY: the caller vouches for the ranges, and appending checked that they are apart.
             Action::Copy { dst, src } => unsafe {
                 (dst.start as *mut u8).copy_from_nonoverlapping(src.start as *const u8, dst.len());
@@ -162,6 +171,7 @@ pub(crate) fn start(list: Id) {
             let action = state.begin(list, index);
             // SAFETY: freeing memory that a command uses aborts, as does a race between commands.
             MutexGuard::unlocked(&mut state, || unsafe { action.run() });
+            drop(action);
             if !state.end(list) {
                 break;
             }

@@ -2,8 +2,8 @@
 //!
 //! It does the least that the specification promises. Work starts late, on a thread of each list,
 //! and commands that nothing orders run last first. What the specification forbids prints
-//! `ze-driver: ...` and aborts the process. Memory is a CPU OpenCL runtime's SVM, which that
-//! runtime's kernels can use. The `machine` module lists the drivers and devices.
+//! `ze-driver: ...` and aborts the process. Memory is a CPU OpenCL runtime's SVM, and that
+//! runtime runs the kernels. The `machine` module lists the drivers and devices.
 //!
 //! The entry points take references and `Id`s where C has pointers and handles. The validation
 //! layer refuses null pointers before they get here.
@@ -13,6 +13,7 @@ mod event;
 #[allow(nonstandard_style, unreachable_pub, clippy::all, clippy::undocumented_unsafe_blocks)]
 #[rustfmt::skip]
 mod generated;
+mod kernel;
 mod list;
 mod machine;
 mod memory;
@@ -74,6 +75,25 @@ tables! {
         pfnAppendMemoryFill: list::fill,
         pfnAppendMemoryPrefetch: list::prefetch,
         pfnAppendMemAdvise: list::advise,
+        pfnAppendLaunchKernel: kernel::launch,
+    }
+    zeGetModuleProcAddrTable(ze_module_dditable_t) {
+        pfnCreate: kernel::create_module,
+        pfnDestroy: kernel::destroy_module,
+        pfnGetNativeBinary: kernel::native_binary,
+    }
+    zeGetModuleBuildLogProcAddrTable(ze_module_build_log_dditable_t) {
+        pfnGetString: kernel::read_log,
+        pfnDestroy: kernel::destroy_log,
+    }
+    zeGetKernelProcAddrTable(ze_kernel_dditable_t) {
+        pfnCreate: kernel::create,
+        pfnDestroy: kernel::destroy,
+        pfnGetProperties: kernel::properties,
+        pfnSetArgumentValue: kernel::set_argument,
+        pfnSetGroupSize: kernel::set_group_size,
+        pfnSetIndirectAccess: kernel::set_flags,
+        pfnSetCacheConfig: kernel::set_flags,
     }
     zeGetEventPoolProcAddrTable(ze_event_pool_dditable_t) {
         pfnCreate: event::create_pool,

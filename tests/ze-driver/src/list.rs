@@ -18,7 +18,7 @@ pub(crate) struct List {
     pub(crate) commands: VecDeque<Command>,
     /// The one among them that is running.
     pub(crate) running: Option<usize>,
-    device: &'static Device,
+    pub(crate) device: &'static Device,
     max_pattern: usize,
     /// A thread is inside a call on it.
     is_entered: bool,
@@ -66,7 +66,13 @@ pub(crate) extern "C" fn destroy(list: Id) -> ze_result_t {
     SUCCESS
 }
 
-fn append(id: Id, action: Action, signal: Id, count: u32, waits: *const Id) -> ze_result_t {
+pub(crate) fn append(
+    id: Id,
+    action: Action,
+    signal: Id,
+    count: u32,
+    waits: *const Id,
+) -> ze_result_t {
     // Letting go of the lock in between gives a second thread the chance to be caught.
     let was_entered = std::mem::replace(&mut lock().lists.get(id).is_entered, true);
     require!(!was_entered, "two threads use one list at once");

@@ -10,6 +10,9 @@ use crate::state::{Id, fault, lock, require, require_stype};
 /// Each device's memory, and the host's.
 pub(crate) const MEMORY: usize = 4 << 30;
 pub(crate) const MAX_ALLOCATION: usize = 2 << 30;
+/// What a group of work-items can have.
+pub(crate) const MAX_GROUP: u32 = 256;
+pub(crate) const LOCAL_MEMORY: u32 = 32 << 10;
 /// Engines in each queue group.
 pub(crate) const ENGINES: u32 = 2;
 
@@ -222,17 +225,17 @@ pub(crate) extern "C" fn properties(device: Id, out: &mut ze_device_properties_t
 
 pub(crate) extern "C" fn compute(_: Id, out: &mut ze_device_compute_properties_t) -> ze_result_t {
     require_stype!(out, ZE_STRUCTURE_TYPE_DEVICE_COMPUTE_PROPERTIES);
-    out.maxTotalGroupSize = 256;
+    out.maxTotalGroupSize = MAX_GROUP;
     (out.maxGroupSizeX, out.maxGroupSizeY, out.maxGroupSizeZ) = (256, 128, 64);
     (out.maxGroupCountX, out.maxGroupCountY, out.maxGroupCountZ) = (u32::MAX, 1 << 16, 1 << 16);
-    out.maxSharedLocalMemory = 32 << 10;
+    out.maxSharedLocalMemory = LOCAL_MEMORY;
     (out.numSubGroupSizes, out.subGroupSizes[0]) = (1, 1);
     SUCCESS
 }
 
 pub(crate) extern "C" fn modules(_: Id, out: &mut ze_device_module_properties_t) -> ze_result_t {
     require_stype!(out, ZE_STRUCTURE_TYPE_DEVICE_MODULE_PROPERTIES);
-    out.spirvVersionSupported = 0;
+    out.spirvVersionSupported = 0x1_0002;
     out.flags = ze_device_module_flag_t::ZE_DEVICE_MODULE_FLAG_FP64.0;
     out.fp32flags = ze_device_fp_flag_t::ZE_DEVICE_FP_FLAG_ROUND_TO_NEAREST.0;
     SUCCESS

@@ -16,7 +16,7 @@ use crate::state::{Id, State, fault, lock, require, require_stype};
 /// How much of a new allocation is made non-zero. Touching all of it would be slow.
 const POISONED: usize = 1 << 20;
 
-static OPENCL: LazyLock<Option<Context>> = LazyLock::new(|| {
+pub(crate) static OPENCL: LazyLock<Option<Context>> = LazyLock::new(|| {
     let cpu = *get_all_devices(CL_DEVICE_TYPE_CPU).ok()?.first()?;
     Context::from_device(&cpu.into()).ok()
 });

@@ -10,6 +10,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::SUCCESS;
 use crate::event::{Event, Pool};
+use crate::kernel::{Kernel, Module};
 use crate::list::List;
 use crate::machine::Driver;
 use crate::memory::Allocation;
@@ -92,6 +93,9 @@ pub(crate) struct State {
     pub(crate) lists: Objects<List>,
     pub(crate) pools: Objects<Pool>,
     pub(crate) events: Objects<Event>,
+    pub(crate) modules: Objects<Module>,
+    pub(crate) logs: Objects<()>,
+    pub(crate) kernels: Objects<Kernel>,
     /// By their first address.
     pub(crate) allocations: BTreeMap<usize, Allocation>,
 }

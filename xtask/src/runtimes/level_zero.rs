@@ -53,9 +53,15 @@ fn no_leak<const DRIVERS: i64>(output: &str) -> Result<()> {
     Ok(())
 }
 
+/// Intel's GPU driver, and its compiler `libocloc`.
+fn intel_libraries() -> Result<PathBuf> {
+    Ok(fetch::debian("intel-gpu", &["intel-opencl-icd=22.43.*"])?.join(DEBIAN_LIB))
+}
+
 fn ours() -> Result<Setup> {
+    let runtime = opencl::pocl7()?.libraries(intel_libraries()?);
     // Device 0 has a recent driver and a peer. Device 2 has a driver with no in-order lists.
-    let mut setup = under_loader(opencl::pocl7()?, cargo::product(DRIVER)?, &[0, 2])?;
+    let mut setup = under_loader(runtime, cargo::product(DRIVER)?, &[0, 2])?;
     setup.check = Some(no_leak::<2>);
     setup
         .tests
@@ -67,8 +73,7 @@ fn ours() -> Result<Setup> {
 }
 
 fn intel() -> Result<Setup> {
-    let root = fetch::debian("intel-gpu", &["intel-opencl-icd=22.43.*"])?;
-    let libraries = root.join(DEBIAN_LIB);
+    let libraries = intel_libraries()?;
     let driver = libraries.join("libze_intel_gpu.so.1");
     let mut setup = Setup::on(["level_zero"]).libraries(libraries);
     setup.check = Some(no_leak::<1>);

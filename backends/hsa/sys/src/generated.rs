@@ -466,49 +466,6 @@ const _: () = {
 pub type hsa_barrier_and_packet_t = hsa_barrier_and_packet_s;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
-pub struct hsa_isa_s {
-    pub handle: u64,
-}
-#[allow(clippy::unnecessary_operation, clippy::identity_op)]
-#[cfg(target_pointer_width = "64")]
-const _: () = {
-    ["Size of hsa_isa_s"][::core::mem::size_of::<hsa_isa_s>() - 8usize];
-    ["Alignment of hsa_isa_s"][::core::mem::align_of::<hsa_isa_s>() - 8usize];
-    [
-        "Offset of field: hsa_isa_s::handle",
-    ][::core::mem::offset_of!(hsa_isa_s, handle) - 0usize];
-};
-pub type hsa_isa_t = hsa_isa_s;
-impl hsa_isa_info_t {
-    pub const HSA_ISA_INFO_NAME_LENGTH: hsa_isa_info_t = hsa_isa_info_t(0);
-    pub const HSA_ISA_INFO_NAME: hsa_isa_info_t = hsa_isa_info_t(1);
-    pub const HSA_ISA_INFO_CALL_CONVENTION_COUNT: hsa_isa_info_t = hsa_isa_info_t(2);
-    pub const HSA_ISA_INFO_CALL_CONVENTION_INFO_WAVEFRONT_SIZE: hsa_isa_info_t = hsa_isa_info_t(
-        3,
-    );
-    pub const HSA_ISA_INFO_CALL_CONVENTION_INFO_WAVEFRONTS_PER_COMPUTE_UNIT: hsa_isa_info_t = hsa_isa_info_t(
-        4,
-    );
-    pub const HSA_ISA_INFO_MACHINE_MODELS: hsa_isa_info_t = hsa_isa_info_t(5);
-    pub const HSA_ISA_INFO_PROFILES: hsa_isa_info_t = hsa_isa_info_t(6);
-    pub const HSA_ISA_INFO_DEFAULT_FLOAT_ROUNDING_MODES: hsa_isa_info_t = hsa_isa_info_t(
-        7,
-    );
-    pub const HSA_ISA_INFO_BASE_PROFILE_DEFAULT_FLOAT_ROUNDING_MODES: hsa_isa_info_t = hsa_isa_info_t(
-        8,
-    );
-    pub const HSA_ISA_INFO_FAST_F16_OPERATION: hsa_isa_info_t = hsa_isa_info_t(9);
-    pub const HSA_ISA_INFO_WORKGROUP_MAX_DIM: hsa_isa_info_t = hsa_isa_info_t(12);
-    pub const HSA_ISA_INFO_WORKGROUP_MAX_SIZE: hsa_isa_info_t = hsa_isa_info_t(13);
-    pub const HSA_ISA_INFO_GRID_MAX_DIM: hsa_isa_info_t = hsa_isa_info_t(14);
-    pub const HSA_ISA_INFO_GRID_MAX_SIZE: hsa_isa_info_t = hsa_isa_info_t(16);
-    pub const HSA_ISA_INFO_FBARRIER_MAX_SIZE: hsa_isa_info_t = hsa_isa_info_t(17);
-}
-#[repr(transparent)]
-#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
-pub struct hsa_isa_info_t(pub ::core::ffi::c_uint);
-#[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
 pub struct hsa_code_object_reader_s {
     pub handle: u64,
 }
@@ -1263,13 +1220,6 @@ pub struct Api {
             value: *mut ::core::ffi::c_void,
         ) -> hsa_status_t,
     >,
-    pub hsa_isa_get_info_alt: Option<
-        unsafe extern "C" fn(
-            isa: hsa_isa_t,
-            attribute: hsa_isa_info_t,
-            value: *mut ::core::ffi::c_void,
-        ) -> hsa_status_t,
-    >,
     pub hsa_amd_agent_iterate_memory_pools: Option<
         unsafe extern "C" fn(
             agent: hsa_agent_t,
@@ -1437,7 +1387,6 @@ impl Api {
                     &library,
                     "hsa_executable_symbol_get_info",
                 ),
-                hsa_isa_get_info_alt: get(&library, "hsa_isa_get_info_alt"),
                 hsa_amd_agent_iterate_memory_pools: get(
                     &library,
                     "hsa_amd_agent_iterate_memory_pools",

@@ -37,7 +37,6 @@ pub(super) const API: Api = Api {
         "hsa_executable_freeze",
         "hsa_executable_get_symbol_by_name",
         "hsa_executable_symbol_get_info",
-        "hsa_isa_get_info_alt",
         "hsa_amd_agent_iterate_memory_pools",
         "hsa_amd_agent_memory_pool_get_info",
         "hsa_amd_agents_allow_access",
