@@ -12,6 +12,7 @@ crate::tests! {
         Some(reason) => Ok(libtest_mimic::Completion::ignored_with(reason)),
         None => crate::once(child),
     },
+    kernels_are_refused_and_dropped_in_the_child: crate::once,
     a_child_needs_no_lock_that_a_thread_held: crate::once,
     a_child_of_a_process_that_has_not_used_usm_can: crate::once,
 }
@@ -37,6 +38,28 @@ fn in_child<T>(state: T, body: impl FnOnce(T)) -> T {
 #[track_caller]
 fn is_refused<T>(result: Result<T, impl Into<Error>>) {
     assert_eq!(result.err().map(Into::into), Some(Error::Forked));
+}
+
+fn kernels_are_refused_and_dropped_in_the_child() -> Result<()> {
+    let device = Device::from_env()?;
+    let kernel = match device.compile("USM_KERNEL void idle() {}") {
+        Err(Error::Unsupported(_) | Error::Unavailable(_)) => {
+            Device::select("native")?.native_kernel("idle", |_| ())?
+        }
+        module => module?.kernel("idle")?,
+    };
+    let (queue, grid) = (kernel.device().queue()?, usm::Grid::new(1, 1));
+    let state = in_child(kernel, |kernel| {
+        is_refused(device.compile(""));
+        is_refused(kernel.prefer(usm::CachePreference::Cache));
+        // SAFETY: neither call gets as far as the driver.
+        unsafe {
+            is_refused(device.load(b"code"));
+            is_refused(queue.launch(&kernel, grid, ()));
+        }
+    });
+    drop((state, queue));
+    device.trim()
 }
 
 fn every_call_in_the_child_is_refused() -> Result<()> {

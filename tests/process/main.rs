@@ -5,6 +5,7 @@ mod fake;
 #[cfg(unix)]
 mod fork;
 mod insight;
+mod kernels;
 mod selection;
 
 use std::process::{Command, ExitCode, Output};
@@ -68,6 +69,7 @@ fn main() -> usm::Result<ExitCode> {
         #[cfg(unix)]
         fork::TESTS,
         insight::TESTS,
+        kernels::TESTS,
         selection::TESTS,
     ];
     let mut tests = groups.into_iter().flatten();

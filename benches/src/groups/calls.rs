@@ -88,12 +88,15 @@ fn copy<S, D>(
     })
 }
 
-fn batch(mut call: impl FnMut() -> Result<()>) -> Result<f64> {
+pub(super) fn batch(mut call: impl FnMut() -> Result<()>) -> Result<f64> {
     each(BATCH, || (0..BATCH).try_for_each(|_| call()))
 }
 
 /// Medians of batches that each start on an idle queue.
-fn take_turns(queue: &Queue, mut batch: impl FnMut(bool) -> Result<f64>) -> Result<Pair> {
+pub(super) fn take_turns(
+    queue: &Queue,
+    mut batch: impl FnMut(bool) -> Result<f64>,
+) -> Result<Pair> {
     let mut times = [Vec::new(), Vec::new()];
     for _ in 0..=TURNS {
         for (times, is_ours) in times.iter_mut().zip([true, false]) {

@@ -4,6 +4,7 @@ mod alloc;
 mod calls;
 mod dpctl;
 pub(crate) mod footprint;
+mod launch;
 mod million;
 mod umf;
 mod warm;
@@ -23,6 +24,8 @@ pub(crate) enum Group {
     Million,
     /// Small copies and fills beside the CUDA driver's own calls
     Calls,
+    /// Launching kernels beside cuLaunchKernel
+    Launch,
     /// Allocating each kind on the device beside `native`
     Warm,
     /// `native` beside UMF's pools
@@ -39,6 +42,7 @@ impl Group {
             Self::Alloc => alloc::run(bench),
             Self::Million => million::run(bench),
             Self::Calls => calls::run(bench),
+            Self::Launch => launch::run(bench),
             Self::Warm => warm::run(bench),
             Self::Umf => umf::run(bench),
             Self::Dpctl => dpctl::run(bench),

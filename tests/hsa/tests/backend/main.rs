@@ -8,6 +8,7 @@ mod machine;
 mod devices;
 mod failures;
 mod hip;
+mod kernels;
 mod memory;
 mod packets;
 mod queues;
