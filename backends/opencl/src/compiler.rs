@@ -15,6 +15,24 @@ use crate::driver::{Program, check, create, error, invoke};
 use crate::kernel::ClKernel;
 use crate::platform::Platform;
 
+/// The option that has a program describe its kernels' parameters.
+const DESCRIBE: &CStr = c"-cl-kernel-arg-info";
+
+/// Applies the source's `#line 1 "source"` to the log of NVIDIA's compiler, which ignores it.
+fn renumber(log: &str, source: &CStr) -> String {
+    let source = source.to_string_lossy();
+    let directive = source.lines().position(|line| line == "#line 1 \"source\"");
+    let renumbered = |line: &str| {
+        let (number, rest) = line.strip_prefix("<kernel>:")?.split_once(':')?;
+        let number = number.parse::<usize>().ok()?.checked_sub(directive? + 1)?;
+        Some(format!("source:{number}:{rest}"))
+    };
+    let lines = log
+        .lines()
+        .map(|line| renumbered(line).unwrap_or_else(|| line.into()));
+    Vec::from_iter(lines).join("\n")
+}
+
 /// A program that has been built for one device.
 #[derive(Clone)]
 pub(crate) struct ClModule {
@@ -27,14 +45,20 @@ impl ClModule {
     pub(crate) fn compile(platform: &Arc<Platform>, device: Device, source: &CStr) -> Result<Self> {
         let context = platform.context()?;
         // SAFETY: the list is one terminated string, and the new program is ours.
-        unsafe {
+        let build = |options| unsafe {
             let program = create!(clCreateProgramWithSource(
                 context,
                 1,
                 &source.as_ptr(),
                 null()
             ))?;
-            Self::build(platform, device, program)
+            Self::build(platform, device, program, options)
+        };
+        match build(DESCRIBE) {
+            // NVIDIA's assembler refuses its own compiler's description of a kernel with no parameters.
+            Err(Error::Compile(log)) if log.contains("ptxas") => build(c""),
+            Err(Error::Compile(log)) => Err(Error::Compile(renumber(&log, source))),
+            built => built,
         }
     }
 
@@ -67,15 +91,20 @@ impl ClModule {
                     null_mut()
                 ))
             };
-            Self::build(platform, device, program?)
+            Self::build(platform, device, program?, DESCRIBE)
         }
     }
 
     /// # Safety
     ///
     /// The caller hands over a new program of the platform's context.
-    unsafe fn build(platform: &Arc<Platform>, device: Device, raw: Handle) -> Result<Self> {
-        let (id, options) = (device.id(), c"-cl-kernel-arg-info".as_ptr());
+    unsafe fn build(
+        platform: &Arc<Platform>,
+        device: Device,
+        raw: Handle,
+        options: &CStr,
+    ) -> Result<Self> {
+        let (id, options) = (device.id(), options.as_ptr());
         // SAFETY: the caller vouched for the program, and the list is one device.
         let (program, status) = unsafe {
             let program = Arc::new(Program::own(raw));
@@ -117,5 +146,16 @@ impl Module for ClModule {
             binaries.find(|(id, binary)| *id == self.device.id() as isize && !binary.is_empty());
         ours.map(|(_, binary)| binary)
             .ok_or_else(|| Error::Unsupported("opencl: this driver gives no binary".into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_the_users_lines_are_renumbered() {
+        let source = c"ours\n#line 1 \"source\"\nfirst\nsecond";
+        let log = "<kernel>:4:9: error\n  ^\n<kernel>:1:2: note";
+        let expected = "source:2:9: error\n  ^\n<kernel>:1:2: note";
+        assert_eq!(super::renumber(log, source), expected);
     }
 }

@@ -135,10 +135,12 @@ impl ClKernel {
         for ((index, arg), parameter) in (0..).zip(launch.args).zip(parameters) {
             let bytes = arg.bytes();
             let (size, value) = (bytes.len(), bytes.as_ptr().cast::<c_void>());
+            let is_pointer = matches!(arg, Arg::Memory { .. }) || *parameter == Parameter::Pointer;
             // SAFETY: the caller vouched for the kernel, and what is passed for a pointer has the
             // size of one. The driver copies a value.
             unsafe {
-                if matches!(arg, Arg::Memory { .. }) || *parameter == Parameter::Pointer {
+                // NVIDIA's driver takes null only as a null buffer object, which has the same bytes.
+                if is_pointer && bytes.iter().any(|&byte| byte != 0) {
                     let ptr = value.cast::<*const c_void>().read_unaligned();
                     match &self.module.platform.intel {
                         Some(intel) => intel.set_argument(kernel, index, ptr),

@@ -5,7 +5,7 @@ use std::fmt::Arguments as Text;
 use usm_core::{Arg, Launch};
 
 use super::{ArgumentList, Arguments, Kernel};
-use crate::order::{Stamp, Turn};
+use crate::order::Turn;
 use crate::queue::is_awaited;
 use crate::sync::fork;
 use crate::{Error, Grid, KernelInfo, Parameter, Queue, Result};
@@ -80,9 +80,7 @@ impl Queue {
             return fork::check();
         }
         let turn = Turn::begin(line, &list.touches)?;
-        // The turn gets this number even if the launch fails, perhaps after enqueueing.
-        let number = line.last().number + 1;
-        kernel.module.note(Stamp { line, number });
+        kernel.module.note(line);
         let launch = Launch {
             grid,
             args: &list.args,

@@ -8,8 +8,8 @@ use usm_core::{Kernel, Module};
 
 use crate::Result;
 use crate::device::DeviceState;
-use crate::order::{Stamp, Stamps};
-use crate::sync::fork;
+use crate::order::{Line, Stamps};
+use crate::sync::{Link, fork};
 
 /// One kernel of a module.
 pub(super) struct Entry {
@@ -23,14 +23,18 @@ struct Code {
     kernels: Mutex<BTreeMap<String, Arc<Entry>>>,
     /// A closure has none.
     module: Option<Box<dyn Module>>,
-    /// The last launch on each line.
-    launches: Mutex<Stamps>,
+    /// Work that ends no earlier than its launches, known once it is retired.
+    launches: Stamps,
 }
 
 /// What a module and its kernels share. Dropping it only hands the code to the device's [`Retired`].
 pub(super) struct Loaded {
     pub(super) device: &'static DeviceState,
     code: Code,
+    /// The lines that it has been launched on.
+    lines: Mutex<Vec<&'static Line>>,
+    /// One of those, so that a launch on the same line as the last takes no lock.
+    last_line: Link<Line>,
 }
 
 impl Loaded {
@@ -40,7 +44,12 @@ impl Loaded {
             module,
             ..Code::default()
         };
-        Arc::new(Self { device, code })
+        Arc::new(Self {
+            device,
+            code,
+            lines: Mutex::default(),
+            last_line: Link::none(),
+        })
     }
 
     pub(super) fn raw(&self) -> Option<&dyn Module> {
@@ -65,19 +74,29 @@ impl Loaded {
         Ok(entry)
     }
 
+    /// Called before each launch.
     #[inline]
-    pub(super) fn note(&self, launch: Stamp) {
-        self.code.launches.lock().add(launch);
+    pub(super) fn note(&self, line: &'static Line) {
+        if !self.last_line.is(line) {
+            let mut lines = self.lines.lock();
+            if !lines.contains(&line) {
+                lines.push(line);
+            }
+            self.last_line.set(Some(line));
+        }
     }
 }
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        let code = std::mem::take(&mut self.code);
-        match fork::check() {
-            Ok(()) => self.device.retired_code.0.lock().push(code),
-            Err(_) => std::mem::forget(code),
+        let mut code = std::mem::take(&mut self.code);
+        if fork::check().is_err() {
+            return std::mem::forget(code);
         }
+        for line in self.lines.get_mut() {
+            code.launches.add(line.last());
+        }
+        self.device.retired_code.0.lock().push(code);
     }
 }
 
@@ -89,7 +108,7 @@ impl Retired {
     /// Unloads all that `has_ended` holds for. That runs users' destructors, so no lock is held.
     fn unload(&self, mut has_ended: impl FnMut(&Stamps) -> bool) {
         let mut all = std::mem::take(&mut *self.0.lock());
-        all.retain_mut(|code| !has_ended(code.launches.get_mut()));
+        all.retain(|code| !has_ended(&code.launches));
         self.0.lock().append(&mut all);
     }
 

@@ -73,7 +73,7 @@ impl Device {
 /// Code that a device has loaded: see [`Device::compile`] and [`Device::load`].
 ///
 /// Clones are the same module. It can be dropped at any time, as can its kernels. Once they all
-/// have been and their launches have ended, the device's next load or trim unloads it.
+/// have been and their launches have ended, a later load or trim on the device unloads it.
 #[derive(Clone)]
 pub struct Module(Arc<Loaded>);
 

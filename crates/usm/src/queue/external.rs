@@ -17,6 +17,7 @@ pub struct Access<'a> {
 
 impl<'a> Access<'a> {
     /// The work reads it.
+    #[inline]
     pub fn read<T: Pod, K: 'a>(span: impl Into<Span<'a, T, K>>) -> Self {
         Self {
             bytes: span.into().bytes,
@@ -33,6 +34,7 @@ impl<'a> Access<'a> {
     }
 
     /// Like [`write`](Self::write), for a buffer that is shared, as a tensor's storage in an `Arc` is.
+    #[inline]
     pub fn write_shared<T: Pod, K: 'a>(span: impl Into<Span<'a, T, K>>) -> Self {
         Self {
             bytes: span.into().bytes,
@@ -128,6 +130,7 @@ pub(super) fn touches<'a>(
 }
 
 /// Whether the CPU is likely to wait for a result of this work.
+#[inline]
 pub(crate) fn is_awaited(touches: &[Touch<'_>]) -> bool {
     touches
         .iter()
