@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::{Mutex, MutexGuard};
 
 /// The starts of the names of the calls that take turns. None of them waits for a queue.
-const CALLS: [&str; 4] = ["clEnqueue", "clSVM", "clFlush", "clRelease"];
+const CALLS: [&str; 5] = ["clEnqueue", "clSetKernel", "clSVM", "clFlush", "clRelease"];
 
 static IS_NEEDED: AtomicBool = AtomicBool::new(false);
 
