@@ -53,7 +53,10 @@ unsafe impl Driver for Runtime {
 
     fn retain_context(&self, device: Ordinal) -> Outcome<Handle> {
         // SAFETY: the call writes one pointer.
-        Ok(unsafe { output(|out| call!(self.hipDevicePrimaryCtxRetain(out, device))) }?.cast())
+        let handle =
+            unsafe { output(|out| call!(self.hipDevicePrimaryCtxRetain(out, device))) }?.cast();
+        crate::exit::watch(self, Context { device, handle })?;
+        Ok(handle)
     }
 
     #[inline]

@@ -11,6 +11,7 @@ macro_rules! call {
 }
 
 mod driver;
+mod exit;
 mod info;
 mod kernel;
 mod library;

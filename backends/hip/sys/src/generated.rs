@@ -2668,6 +2668,7 @@ pub struct Api {
     pub hipDevicePrimaryCtxRetain: Option<
         unsafe extern "C" fn(pctx: *mut hipCtx_t, dev: hipDevice_t) -> hipError_t,
     >,
+    pub hipDeviceSynchronize: Option<unsafe extern "C" fn() -> hipError_t>,
     pub hipMemGetInfo: Option<
         unsafe extern "C" fn(free: *mut usize, total: *mut usize) -> hipError_t,
     >,
@@ -2870,6 +2871,7 @@ impl Api {
                 hipDeviceCanAccessPeer: get(&library, "hipDeviceCanAccessPeer"),
                 hipDeviceEnablePeerAccess: get(&library, "hipDeviceEnablePeerAccess"),
                 hipDevicePrimaryCtxRetain: get(&library, "hipDevicePrimaryCtxRetain"),
+                hipDeviceSynchronize: get(&library, "hipDeviceSynchronize"),
                 hipMemGetInfo: get(&library, "hipMemGetInfo"),
                 hipExtMallocWithFlags: get(&library, "hipExtMallocWithFlags"),
                 hipHostMalloc: get(&library, "hipHostMalloc"),

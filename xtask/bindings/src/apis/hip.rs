@@ -26,6 +26,7 @@ pub(super) const API: Api = Api {
         "hipDeviceCanAccessPeer",
         "hipDeviceEnablePeerAccess",
         "hipDevicePrimaryCtxRetain",
+        "hipDeviceSynchronize",
         "hipMemGetInfo",
         "hipExtMallocWithFlags",
         "hipHostMalloc",
