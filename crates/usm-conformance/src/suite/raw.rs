@@ -129,7 +129,7 @@ fn a_raw_free_in_a_loan_covers_the_loan(rig: &Rig) -> Checked {
         let gate = or_skip(unsafe { rig.device.raw().wrap_queue(lent.queue()) }?.stall())?;
         Ok((gate, take(ptr, Some(&queue))?))
     };
-    if let Err(skip) = Owner::wrapped(rig, &rig.device) {
+    if let Err(skip) = Owner::wrapped(rig, &rig.device).map(|(_owner, queue)| drop(queue)) {
         take(ptr, None)?;
         return Err(skip);
     }
