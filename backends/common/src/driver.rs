@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use usm_core::{DeviceInfo, Grain, Handle, Result, VirtualMemory};
 
-use crate::{Launcher, Outcome};
+use crate::{Graphs, Launcher, Outcome};
 
 /// The driver's own number for a device. It counts unusable devices too.
 pub type Ordinal = c_int;
@@ -95,7 +95,7 @@ pub trait PeerMemory: VirtualMemory {
 ///
 /// Each method does what the CUDA driver call that it names is documented to do. The CPU and all
 /// devices share one address space.
-pub unsafe trait Driver: Launcher + Send + Sync + 'static {
+pub unsafe trait Driver: Graphs + Launcher + Send + Sync + 'static {
     /// The backend's name.
     const NAME: &'static str;
 

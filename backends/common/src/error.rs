@@ -62,7 +62,9 @@ impl Failure {
             302 => "the library lacks this function: update it",
             709 => "other code has reset the device: do not reset one that usm uses",
             711 => "the GPU has all the peers it can have: use fewer GPUs in one process",
-            900..=908 => "a stream is being captured: end the capture first",
+            900..=908 => {
+                "a stream capture does not allow this, or was ruined by an earlier call that it does not allow"
+            }
             _ => "check the system log for GPU faults, and run `usm check`",
         };
         self.with_advice(driver, advice)

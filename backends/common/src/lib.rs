@@ -8,6 +8,7 @@ mod device;
 mod driver;
 mod error;
 mod fence;
+mod graph;
 mod host;
 mod info;
 mod kernel;
@@ -21,4 +22,5 @@ pub use driver::{
     Attribute, CPU, Context, Driver, HostFn, Ordinal, Pattern, PeerMemory, output, text,
 };
 pub use error::{Failure, NOT_READY, OUT_OF_MEMORY, Outcome, check, tolerate};
+pub use graph::Graphs;
 pub use kernel::Launcher;

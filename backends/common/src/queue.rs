@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use usm_core::{
-    Address, Advice, Error, Fence, Gate, Handle, Kernel, Kind, Launch, Location, Queue, Result,
+    Address, Advice, Error, Fence, Gate, Graph, Handle, Kernel, Kind, Launch, Location, Queue,
+    Result,
 };
 
 use crate::device::Bound;
 use crate::fence::Event;
+use crate::graph::Executable;
 use crate::host::HostWork;
 use crate::kernel::Function;
 use crate::{CPU, Driver, Ordinal, Pattern};
@@ -25,6 +27,10 @@ pub(crate) struct Stream<D: Driver> {
     bound: Bound<D>,
     handle: Handle,
     is_wrapped: bool,
+    /// No call blocks then, and a host function's work would be gone after the first replay.
+    is_capturing: bool,
+    /// It changes places with `handle` for a capture: see [`Graphs::CAPTURE_SPOILS_EVENTS`](crate::Graphs).
+    spare: Option<Handle>,
 }
 
 // SAFETY: a stream may be used from any thread.
@@ -37,6 +43,8 @@ impl<D: Driver> Stream<D> {
             bound,
             handle,
             is_wrapped: false,
+            is_capturing: false,
+            spare: None,
         })
     }
 
@@ -67,6 +75,8 @@ impl<D: Driver> Stream<D> {
             bound,
             handle,
             is_wrapped: true,
+            is_capturing: false,
+            spare: None,
         })
     }
 
@@ -83,6 +93,13 @@ impl<D: Driver> Stream<D> {
         self.bound.call(launch)
     }
 
+    fn set_capturing(&mut self, is_capturing: bool) {
+        self.is_capturing = is_capturing;
+        if let Some(spare) = &mut self.spare {
+            std::mem::swap(spare, &mut self.handle);
+        }
+    }
+
     fn place(&self, location: Location) -> Ordinal {
         match location {
             Location::Host => CPU,
@@ -96,9 +113,10 @@ impl<D: Driver> Drop for Stream<D> {
         if self.is_wrapped {
             return;
         }
-        // SAFETY: the stream is ours, and this is its last use.
-        self.bound
-            .release(|driver| unsafe { driver.destroy_stream(self.handle) });
+        for stream in std::iter::once(self.handle).chain(self.spare) {
+            // SAFETY: the stream is ours, and this is its last use.
+            (self.bound).release(|driver| unsafe { driver.destroy_stream(stream) });
+        }
     }
 }
 
@@ -114,7 +132,7 @@ unsafe impl<D: Driver> Queue for Stream<D> {
         };
         let blocks = like_pinned(src.kind) && like_pinned(dst.kind);
         let (src, dst) = (src.ptr, dst.ptr);
-        if blocks {
+        if blocks && !self.is_capturing {
             // SAFETY: the caller vouched for the ranges, and the CPU can reach both.
             return unsafe { self.on_host(HostWork::Copy { src, dst, bytes }) };
         }
@@ -130,7 +148,7 @@ unsafe impl<D: Driver> Queue for Stream<D> {
             [a, b] => (Pattern::U16(u16::from_ne_bytes([a, b])), bytes / 2),
             _ => (Pattern::U8(pattern[0]), bytes),
         };
-        if D::PINNED_FILL_BLOCKS && self.bound.gpu.is_pinned(dst.kind) {
+        if D::PINNED_FILL_BLOCKS && self.bound.gpu.is_pinned(dst.kind) && !self.is_capturing {
             let dst = dst.ptr;
             // SAFETY: the caller vouched for the range and its alignment, and it is pinned.
             return unsafe {
@@ -206,5 +224,34 @@ unsafe impl<D: Driver> Queue for Stream<D> {
     fn stall(&mut self) -> Result<Gate> {
         // SAFETY: the stream is ours, and was made in this context.
         unsafe { crate::stall::stall(self.bound, self.handle) }
+    }
+
+    fn begin_capture(&mut self) -> Result<()> {
+        if D::CAPTURE_SPOILS_EVENTS && self.spare.is_none() {
+            if self.is_wrapped {
+                return Err(Error::Unsupported(format!(
+                    "{} cannot capture a wrapped stream: capture a queue of usm's own",
+                    D::NAME
+                )));
+            }
+            self.spare = Some(self.bound.call(D::create_stream)?);
+        }
+        let stream = self.spare.unwrap_or(self.handle);
+        // SAFETY: the stream is ours.
+        (self.bound).call(|driver| unsafe { driver.begin_capture(stream) })?;
+        self.set_capturing(true);
+        Ok(())
+    }
+
+    fn end_capture(&mut self) -> Result<Box<dyn Graph>> {
+        let stream = self.handle;
+        self.set_capturing(false);
+        // SAFETY: the stream is ours, and was made in this context.
+        Ok(Box::new(unsafe { Executable::new(self.bound, stream) }?))
+    }
+
+    unsafe fn replay(&mut self, graph: &dyn Graph) -> Result<()> {
+        // SAFETY: the stream is ours, and the caller vouched for the rest.
+        unsafe { graph.downcast::<Executable<D>>()?.launch(self.handle) }
     }
 }

@@ -12,6 +12,7 @@ macro_rules! call {
 
 mod compiler;
 mod driver;
+mod graph;
 mod info;
 mod kernel;
 mod library;

@@ -80,6 +80,7 @@ pub(crate) struct Libcuda {
     pub(crate) nvrtc: OnceLock<Result<Compiler>>,
     pub(crate) parameter_info:
         Option<unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> c_int>,
+    pub(crate) graphs: Option<crate::graph::Calls>,
     pub(crate) pages: Option<crate::pages::Calls>,
     pub(crate) error_name: Option<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>,
     pub(crate) prefetch:
@@ -138,6 +139,7 @@ impl Libcuda {
                 version: 0,
                 nvrtc: OnceLock::new(),
                 parameter_info: function(library, "cuFuncGetParamInfo"),
+                graphs: crate::graph::Calls::load(library),
                 pages: crate::pages::Calls::load(library),
                 error_name: function(library, "cuGetErrorName"),
                 prefetch: function(library, "cuMemPrefetchAsync"),

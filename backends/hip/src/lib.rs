@@ -12,6 +12,7 @@ macro_rules! call {
 
 mod driver;
 mod exit;
+mod graph;
 mod info;
 mod kernel;
 mod library;

@@ -137,6 +137,6 @@ unsafe impl Device for NativeDevice {
         // SAFETY: the caller vouches that the handle is null or points to a live queue.
         let queue = unsafe { queue.cast::<NativeQueue>().as_ref() }
             .ok_or_else(|| Error::InvalidArgument("native has no null queue to wrap".into()))?;
-        Ok(Box::new(queue.clone()))
+        Ok(Box::new(queue.share()))
     }
 }

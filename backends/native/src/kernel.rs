@@ -34,7 +34,7 @@ impl Kernel for Closure {
 
 impl Closure {
     /// The work of one launch, with copies of its values.
-    pub(crate) fn bind(&self, launch: Launch<'_>) -> impl FnOnce() + Send + use<> {
+    pub(crate) fn bind(&self, launch: Launch<'_>) -> impl Fn() + Send + Sync + use<> {
         let keep = |arg: &Arg<'_>| match *arg {
             Arg::Memory { ptr, bytes } => Kept::Memory(ptr.expose_provenance(), bytes),
             Arg::Value(bytes) => Kept::Value(bytes.into()),

@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use usm_core::{Address, Error, Fence, Gate, Handle, Kernel, Launch, Queue, Result};
+use usm_core::{Address, Error, Fence, Gate, Graph, Handle, Kernel, Launch, Queue, Result};
 
 use crate::kernel::Closure;
 use crate::memory::os_error;
@@ -19,7 +19,8 @@ const LINGER: Duration = Duration::from_secs(1);
 /// How long a thread polls before it sleeps: about what waking it would cost.
 const POLL: Duration = Duration::from_micros(20);
 
-enum Job {
+/// Work that can run any number of times.
+enum Step {
     Copy {
         src: Address,
         dst: Address,
@@ -30,24 +31,22 @@ enum Job {
         pattern: [u8; MAX_PATTERN],
         bytes: usize,
     },
-    Wait(Arc<dyn Fence>),
-    Call(Box<dyn FnOnce() + Send>),
+    Launch(Box<dyn Fn() + Send + Sync>),
 }
 
-impl Job {
-    /// Does the job, and tells whether it succeeded.
-    fn run(self) -> bool {
-        match self {
-            // SAFETY: the caller of `Queue::copy` vouched for both ranges until a later fence.
-            Job::Copy { src, dst, bytes } => unsafe {
+impl Step {
+    fn run(&self) {
+        match *self {
+            // SAFETY: the caller of `Queue::copy` or `replay` vouched for both ranges.
+            Step::Copy { src, dst, bytes } => unsafe {
                 dst.ptr.copy_from_nonoverlapping(src.ptr, bytes)
             },
-            Job::Fill {
+            Step::Fill {
                 dst,
                 pattern,
                 bytes,
             } => {
-                // SAFETY: the caller of `Queue::fill` vouched for the range until a later fence.
+                // SAFETY: the caller of `Queue::fill` or `replay` vouched for the range.
                 let dst = unsafe { std::slice::from_raw_parts_mut(dst.ptr, bytes) };
                 if pattern == [pattern[0]; MAX_PATTERN] {
                     dst.fill(pattern[0]);
@@ -57,10 +56,29 @@ impl Job {
                     rest.copy_from_slice(&pattern[..rest.len()]);
                 }
             }
-            Job::Wait(fence) => return fence.wait().is_ok(),
-            Job::Call(call) => return catch_unwind(AssertUnwindSafe(call)).is_ok(),
+            Step::Launch(ref call) => call(),
         }
-        true
+    }
+}
+
+struct Steps(Arc<[Step]>);
+
+impl Graph for Steps {}
+
+enum Job {
+    Step(Step),
+    Wait(Arc<dyn Fence>),
+    Call(Box<dyn FnOnce() + Send>),
+}
+
+impl Job {
+    /// Does the job, and tells whether it succeeded.
+    fn run(self) -> bool {
+        match self {
+            Job::Step(step) => catch_unwind(AssertUnwindSafe(|| step.run())).is_ok(),
+            Job::Wait(fence) => fence.wait().is_ok(),
+            Job::Call(call) => catch_unwind(AssertUnwindSafe(call)).is_ok(),
+        }
     }
 }
 
@@ -186,13 +204,45 @@ impl Stream {
     }
 }
 
-#[derive(Clone, Default)]
-pub(crate) struct NativeQueue(Arc<Stream>);
+#[derive(Default)]
+pub(crate) struct NativeQueue {
+    stream: Arc<Stream>,
+    /// Present during a capture.
+    captured: Option<Vec<Step>>,
+}
+
+impl NativeQueue {
+    /// Another queue on the same stream.
+    pub(crate) fn share(&self) -> Self {
+        Self {
+            stream: self.stream.clone(),
+            captured: None,
+        }
+    }
+
+    fn add(&mut self, step: Step) -> Result<()> {
+        match &mut self.captured {
+            Some(steps) => steps.push(step),
+            None => self.stream.submit(Job::Step(step))?,
+        }
+        Ok(())
+    }
+
+    /// The stream, for what a graph cannot hold.
+    fn running(&self) -> Result<&Arc<Stream>> {
+        match self.captured {
+            Some(_) => Err(Error::Unsupported(
+                "native captures only copies, fills and launches: make the closure a kernel".into(),
+            )),
+            None => Ok(&self.stream),
+        }
+    }
+}
 
 impl Drop for NativeQueue {
     fn drop(&mut self) {
         // A worker that is woken to no job ends.
-        self.0.arrived.notify_one();
+        self.stream.arrived.notify_one();
     }
 }
 
@@ -203,12 +253,12 @@ unsafe impl Queue for NativeQueue {
     }
 
     unsafe fn copy(&mut self, src: Address, dst: Address, bytes: usize) -> Result<()> {
-        self.0.submit(Job::Copy { src, dst, bytes })
+        self.add(Step::Copy { src, dst, bytes })
     }
 
     unsafe fn fill(&mut self, dst: Address, pattern: &[u8], bytes: usize) -> Result<()> {
         let pattern = std::array::from_fn(|i| pattern[i & (pattern.len() - 1)]);
-        self.0.submit(Job::Fill {
+        self.add(Step::Fill {
             dst,
             pattern,
             bytes,
@@ -217,32 +267,49 @@ unsafe impl Queue for NativeQueue {
 
     unsafe fn launch(&mut self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()> {
         let work = kernel.downcast::<Closure>()?.bind(launch);
-        self.0.submit(Job::Call(Box::new(work)))
+        self.add(Step::Launch(Box::new(work)))
     }
 
     fn record(&mut self) -> Result<Arc<dyn Fence>> {
-        let job = self.0.submitted.load(Ordering::Relaxed);
+        let job = self.running()?.submitted.load(Ordering::Relaxed);
         Ok(Arc::new(NativeFence {
-            stream: self.0.clone(),
+            stream: self.stream.clone(),
             job,
         }))
     }
 
     fn wait(&mut self, fence: &Arc<dyn Fence>) -> Result<()> {
-        self.0.submit(Job::Wait(fence.clone()))
+        self.running()?.submit(Job::Wait(fence.clone()))
     }
 
     fn stall(&mut self) -> Result<Gate> {
         let (gate, opened) = mpsc::channel::<()>();
-        self.0
+        self.running()?
             .submit(Job::Call(Box::new(move || _ = opened.recv())))?;
         Ok(Box::new(gate))
+    }
+
+    fn begin_capture(&mut self) -> Result<()> {
+        self.captured = Some(Vec::new());
+        Ok(())
+    }
+
+    fn end_capture(&mut self) -> Result<Box<dyn Graph>> {
+        let steps = self.captured.take().unwrap_or_default();
+        Ok(Box::new(Steps(steps.into())))
+    }
+
+    unsafe fn replay(&mut self, graph: &dyn Graph) -> Result<()> {
+        let steps = graph.downcast::<Steps>()?.0.clone();
+        let work = move || steps.iter().for_each(Step::run);
+        self.running()?.submit(Job::Call(Box::new(work)))
     }
 }
 
 /// Runs `work` in order on a native queue, as a kernel would run on a GPU's.
 ///
-/// If `work` panics, the queue runs nothing more and every wait for it is an error.
+/// If `work` panics, the queue runs nothing more and every wait for it is an error. It runs only
+/// once, so a queue that is being captured refuses it.
 ///
 /// # Safety
 ///
@@ -250,7 +317,7 @@ unsafe impl Queue for NativeQueue {
 pub unsafe fn enqueue(queue: Handle, work: impl FnOnce() + Send + 'static) -> Result<()> {
     // SAFETY: `NativeQueue::handle` made the pointer from a queue that is still lent.
     let queue = unsafe { &*queue.cast::<NativeQueue>() };
-    queue.0.submit(Job::Call(Box::new(work)))
+    queue.running()?.submit(Job::Call(Box::new(work)))
 }
 
 struct NativeFence {

@@ -6,9 +6,9 @@
 //! backend never sees an empty range, a pointer out of bounds or memory that is freed while in use.
 //!
 //! `usm` opens a backend at most once and keeps its devices until the process ends. It drops
-//! queues, modules and allocations only after their work has ended, and never from a destructor that runs
-//! at exit or in a forked child. A backend does not print, and does not panic on anything that a
-//! driver does.
+//! queues, modules, graphs and allocations only after their work has ended, and never from a
+//! destructor that runs at exit or in a forked child. A backend does not print, and does not panic
+//! on anything that a driver does.
 
 mod device;
 mod error;
@@ -30,4 +30,4 @@ pub use kernel::{
 pub use kind::{HostAccessible, Kind, UsmKind};
 pub use memory::{Address, Advice, Allocation, Grain, Location, MapAccess, Request};
 pub use pages::{Page, Reservation, VirtualMemory};
-pub use queue::{Fence, Gate, Queue};
+pub use queue::{Fence, Gate, Graph, Queue};

@@ -78,6 +78,45 @@ pub unsafe trait Queue: Send + 'static {
 
     /// Holds later work back until the gate is dropped. Other queues keep running.
     fn stall(&mut self) -> Result<Gate>;
+
+    /// Has later work noted and not run, until this thread calls [`end_capture`](Self::end_capture).
+    ///
+    /// Only copies, fills, launches and loans come in between. Everything else on the device keeps
+    /// working, on any thread: allocating, freeing, other queues, and this queue's earlier fences.
+    fn begin_capture(&mut self) -> Result<()> {
+        Err(no_graphs())
+    }
+
+    /// The work that was noted. The capture is over even if this fails.
+    fn end_capture(&mut self) -> Result<Box<dyn Graph>> {
+        Err(no_graphs())
+    }
+
+    /// Enqueues all the work of a graph, as one operation.
+    ///
+    /// # Safety
+    ///
+    /// A queue of this device made the graph, which lives until a later fence is done. Its memory
+    /// and kernels are as each captured call needed them.
+    unsafe fn replay(&mut self, _graph: &dyn Graph) -> Result<()> {
+        Err(no_graphs())
+    }
+}
+
+fn no_graphs() -> Error {
+    Error::Unsupported("this backend has no graphs: enqueue the work each time".into())
+}
+
+/// Work that a [`Queue`] has captured. Several queues may replay it at once.
+pub trait Graph: Any + Send + Sync {}
+
+impl dyn Graph {
+    /// The backend's own graph type behind this one.
+    pub fn downcast<G: Graph>(&self) -> Result<&G> {
+        (self as &dyn Any).downcast_ref().ok_or_else(|| {
+            Error::InvalidArgument("a queue cannot replay another backend's graph".into())
+        })
+    }
 }
 
 /// Ends a [`Queue::stall`] when dropped, on any thread.

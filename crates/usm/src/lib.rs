@@ -46,7 +46,7 @@ pub use insight::{Report, Usage};
 pub use kernel::{Argument, ArgumentList, Arguments, Indirect, Kernel, Module};
 pub use order::Mark;
 pub use pool::{PointerInfo, pointer_info, pointer_kind};
-pub use queue::{Access, External, Options, Queue, Stall};
+pub use queue::{Access, External, Graph, Options, Queue, Stall};
 pub use select::{BackendInfo, backends, devices, register};
 pub use span::{Span, SpanMut};
 pub use transfer::SourceBuffer;

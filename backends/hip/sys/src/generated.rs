@@ -2620,9 +2620,33 @@ impl hipMemoryAdvise {
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct hipMemoryAdvise(pub ::core::ffi::c_uint);
+#[repr(C)]
+#[derive(Debug)]
+pub struct ihipGraph {
+    _unused: [u8; 0],
+}
+pub type hipGraph_t = *mut ihipGraph;
+#[repr(C)]
+#[derive(Debug)]
+pub struct hipGraphExec {
+    _unused: [u8; 0],
+}
+pub type hipGraphExec_t = *mut hipGraphExec;
 pub type hipHostFn_t = ::core::option::Option<
     unsafe extern "C" fn(userData: *mut ::core::ffi::c_void),
 >;
+impl hipStreamCaptureMode {
+    pub const hipStreamCaptureModeGlobal: hipStreamCaptureMode = hipStreamCaptureMode(0);
+    pub const hipStreamCaptureModeThreadLocal: hipStreamCaptureMode = hipStreamCaptureMode(
+        1,
+    );
+    pub const hipStreamCaptureModeRelaxed: hipStreamCaptureMode = hipStreamCaptureMode(
+        2,
+    );
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct hipStreamCaptureMode(pub ::core::ffi::c_uint);
 /// The library's functions. One that it does not export is `None`.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Api {
@@ -2838,6 +2862,32 @@ pub struct Api {
             hfunc: hipFunction_t,
         ) -> hipError_t,
     >,
+    pub hipStreamBeginCapture: Option<
+        unsafe extern "C" fn(
+            stream: hipStream_t,
+            mode: hipStreamCaptureMode,
+        ) -> hipError_t,
+    >,
+    pub hipStreamEndCapture: Option<
+        unsafe extern "C" fn(stream: hipStream_t, pGraph: *mut hipGraph_t) -> hipError_t,
+    >,
+    pub hipGraphInstantiateWithFlags: Option<
+        unsafe extern "C" fn(
+            pGraphExec: *mut hipGraphExec_t,
+            graph: hipGraph_t,
+            flags: ::core::ffi::c_ulonglong,
+        ) -> hipError_t,
+    >,
+    pub hipGraphDestroy: Option<unsafe extern "C" fn(graph: hipGraph_t) -> hipError_t>,
+    pub hipGraphLaunch: Option<
+        unsafe extern "C" fn(
+            graphExec: hipGraphExec_t,
+            stream: hipStream_t,
+        ) -> hipError_t,
+    >,
+    pub hipGraphExecDestroy: Option<
+        unsafe extern "C" fn(graphExec: hipGraphExec_t) -> hipError_t,
+    >,
 }
 impl Api {
     /// Opens the library at `path`, which stays loaded until the process ends.
@@ -2904,6 +2954,15 @@ impl Api {
                 hipModuleGetFunction: get(&library, "hipModuleGetFunction"),
                 hipModuleLaunchKernel: get(&library, "hipModuleLaunchKernel"),
                 hipFuncGetAttribute: get(&library, "hipFuncGetAttribute"),
+                hipStreamBeginCapture: get(&library, "hipStreamBeginCapture"),
+                hipStreamEndCapture: get(&library, "hipStreamEndCapture"),
+                hipGraphInstantiateWithFlags: get(
+                    &library,
+                    "hipGraphInstantiateWithFlags",
+                ),
+                hipGraphDestroy: get(&library, "hipGraphDestroy"),
+                hipGraphLaunch: get(&library, "hipGraphLaunch"),
+                hipGraphExecDestroy: get(&library, "hipGraphExecDestroy"),
             })
         }
     }

@@ -14,7 +14,12 @@ pub(super) struct Queue {
     log: Log,
     index: usize,
     pub(super) is_wrapped: bool,
+    /// What the work touches, during a capture.
+    captured: Option<Vec<Touch>>,
 }
+
+/// Some addresses, and whether they are written.
+type Touch = (Range<usize>, bool);
 
 impl Queue {
     pub(super) fn new(raw: Box<dyn backend::Queue>, log: &Log) -> Self {
@@ -24,19 +29,31 @@ impl Queue {
             log,
             index,
             is_wrapped: false,
+            captured: None,
         }
     }
 
-    fn note(&self, touches: &[(Range<usize>, bool)]) -> Result<()> {
-        self.log.call().enqueue(self.index, touches)
+    fn note(&mut self, touches: &[Touch]) -> Result<()> {
+        match &mut self.captured {
+            Some(captured) => captured.extend_from_slice(touches),
+            None => self.log.call().enqueue(self.index, touches)?,
+        }
+        Ok(())
+    }
+
+    fn outside_capture(&self, call: &str) -> Result<()> {
+        match self.captured {
+            Some(_) => Err((self.log.call()).fault(format!("{call} came inside a capture"))),
+            None => Ok(()),
+        }
     }
 }
 
-fn reads(at: Address, bytes: usize) -> (Range<usize>, bool) {
+fn reads(at: Address, bytes: usize) -> Touch {
     (at.ptr.addr()..at.ptr.addr() + bytes, false)
 }
 
-fn writes(at: Address, bytes: usize) -> (Range<usize>, bool) {
+fn writes(at: Address, bytes: usize) -> Touch {
     (reads(at, bytes).0, true)
 }
 
@@ -64,6 +81,7 @@ unsafe impl backend::Queue for Queue {
     }
 
     unsafe fn prefetch(&mut self, at: Address, bytes: usize, to: Location) -> Result<()> {
+        self.outside_capture("a prefetch")?;
         self.note(&[reads(at, bytes)])?;
         // SAFETY: the caller's promise is passed on.
         unsafe { self.raw.prefetch(at, bytes, to) }
@@ -76,12 +94,14 @@ unsafe impl backend::Queue for Queue {
     }
 
     fn record(&mut self) -> Result<Arc<dyn backend::Fence>> {
+        self.outside_capture("a fence")?;
         let (raw, log) = (self.raw.record()?, self.log.clone());
         let covers = self.log.call().record(self.index);
         Ok(Arc::new(Fence { raw, log, covers }))
     }
 
     fn wait(&mut self, fence: &Arc<dyn backend::Fence>) -> Result<()> {
+        self.outside_capture("a wait")?;
         let foreign = || Error::InvalidArgument("another platform's fence".into());
         let fence: &Fence = fence.downcast().ok_or_else(foreign)?;
         self.log.call().wait(self.index, &fence.covers);
@@ -91,6 +111,40 @@ unsafe impl backend::Queue for Queue {
     fn stall(&mut self) -> Result<Gate> {
         self.note(&[])?;
         self.raw.stall()
+    }
+
+    fn begin_capture(&mut self) -> Result<()> {
+        self.raw.begin_capture()?;
+        self.captured = Some(Vec::new());
+        Ok(())
+    }
+
+    fn end_capture(&mut self) -> Result<Box<dyn backend::Graph>> {
+        let touches = self.captured.take().unwrap_or_default();
+        let (raw, log) = (self.raw.end_capture()?, self.log.clone());
+        self.log.call().objects += 1;
+        Ok(Box::new(Graph { raw, log, touches }))
+    }
+
+    unsafe fn replay(&mut self, graph: &dyn backend::Graph) -> Result<()> {
+        let graph: &Graph = graph.downcast()?;
+        self.note(&graph.touches)?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.raw.replay(&*graph.raw) }
+    }
+}
+
+struct Graph {
+    raw: Box<dyn backend::Graph>,
+    log: Log,
+    touches: Vec<Touch>,
+}
+
+impl backend::Graph for Graph {}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        self.log.call().objects -= 1;
     }
 }
 

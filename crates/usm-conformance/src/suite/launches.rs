@@ -14,11 +14,11 @@ tests! {
     code_may_be_dropped_while_its_launch_waits [Kernels],
 }
 
-const LEN: usize = 256;
+pub(super) const LEN: usize = 256;
 
 /// A kernel that sets `to` to `from` plus `amount`. It has run once, since a driver may wait for
 /// other work before the first launch.
-fn adder(rig: &Rig, queue: &Queue) -> Checked<Kernel> {
+pub(super) fn adder(rig: &Rig, queue: &Queue) -> Checked<Kernel> {
     let kernel = match rig.device.backend() {
         "native" => rig.device.native_kernel("add", |call| {
             // SAFETY: `add` passes one buffer for reading and another for writing.
@@ -34,7 +34,7 @@ fn adder(rig: &Rig, queue: &Queue) -> Checked<Kernel> {
     Ok(kernel)
 }
 
-fn add<A, B>(
+pub(super) fn add<A, B>(
     queue: &Queue,
     adder: &Kernel,
     from: &Buffer<u32, A>,
@@ -46,7 +46,7 @@ fn add<A, B>(
     Ok(unsafe { queue.launch(adder, Grid::covering(LEN, 64), (from, to, amount)) }?)
 }
 
-fn all(queue: &Queue, value: u32) -> Checked<AnyBuffer<u32>> {
+pub(super) fn all(queue: &Queue, value: u32) -> Checked<AnyBuffer<u32>> {
     let buffer = holding(queue, Kind::Device, &[value; LEN])?;
     queue.finish()?;
     Ok(buffer)

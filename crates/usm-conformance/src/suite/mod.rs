@@ -6,6 +6,7 @@ mod cpu;
 mod devices;
 mod external;
 mod footprint;
+mod graphs;
 mod kernels;
 mod launches;
 mod limits;
@@ -32,6 +33,7 @@ pub(crate) const ALL: &[&[crate::Test]] = &[
     raw::TESTS,
     kernels::TESTS,
     launches::TESTS,
+    graphs::TESTS,
     devices::TESTS,
     stress::TESTS,
 ];

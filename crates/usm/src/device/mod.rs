@@ -6,6 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use self::state::DeviceState;
+use crate::order::capture;
 use crate::settings::{self, Settings};
 use crate::sync::{self, fork};
 use crate::{DeviceInfo, Handle, Kind, OutOfMemory, Queue, Report, Result, select};
@@ -178,7 +179,7 @@ impl Device {
     /// Gives all cached memory back to the driver, along with the driver's part of dropped queues
     /// and modules. It waits for any work that still uses them.
     pub fn trim(&self) -> Result<()> {
-        fork::check()?;
+        capture::refuse("trim")?;
         let unloaded = self.0.retired_code.unload_all();
         let result = unloaded
             .and(self.0.close_retired())

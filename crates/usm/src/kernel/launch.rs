@@ -5,7 +5,7 @@ use std::fmt::Arguments as Text;
 use usm_core::{Arg, Launch};
 
 use super::{ArgumentList, Arguments, Kernel};
-use crate::order::Turn;
+use crate::order::{Turn, capture};
 use crate::queue::is_awaited;
 use crate::sync::fork;
 use crate::{Error, Grid, KernelInfo, Parameter, Queue, Result};
@@ -80,7 +80,11 @@ impl Queue {
             return fork::check();
         }
         let turn = Turn::begin(line, &list.touches)?;
-        kernel.module.note(line);
+        if capture::is_under_way() {
+            line.capture_code(&kernel.module)?;
+        } else {
+            kernel.module.note(line);
+        }
         let launch = Launch {
             grid,
             args: &list.args,

@@ -1,10 +1,10 @@
-//! Keeping code loaded until its last launch has ended.
+//! Keeping code, or a graph, loaded until its last launch has ended.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use usm_core::{Kernel, Module};
+use usm_core::{Graph, Kernel, Module};
 
 use crate::Result;
 use crate::device::DeviceState;
@@ -23,13 +23,14 @@ struct Code {
     kernels: Mutex<BTreeMap<String, Arc<Entry>>>,
     /// A closure has none.
     module: Option<Box<dyn Module>>,
+    graph: Option<Box<dyn Graph>>,
     /// Work that ends no earlier than its launches, known once it is retired.
     launches: Stamps,
 }
 
 /// What a module and its kernels share. Dropping it only hands the code to the device's [`Retired`].
-pub(super) struct Loaded {
-    pub(super) device: &'static DeviceState,
+pub(crate) struct Loaded {
+    pub(crate) device: &'static DeviceState,
     code: Code,
     /// The lines that it has been launched on.
     lines: Mutex<Vec<&'static Line>>,
@@ -39,17 +40,33 @@ pub(super) struct Loaded {
 
 impl Loaded {
     pub(super) fn new(device: &'static DeviceState, module: Option<Box<dyn Module>>) -> Arc<Self> {
-        device.retired_code.unload_idle();
         let code = Code {
             module,
             ..Code::default()
         };
-        Arc::new(Self {
+        Arc::new(Self::of(device, code))
+    }
+
+    pub(crate) fn of_graph(device: &'static DeviceState, graph: Box<dyn Graph>) -> Self {
+        let code = Code {
+            graph: Some(graph),
+            ..Code::default()
+        };
+        Self::of(device, code)
+    }
+
+    fn of(device: &'static DeviceState, code: Code) -> Self {
+        device.retired_code.unload_idle();
+        Self {
             device,
             code,
             lines: Mutex::default(),
             last_line: Link::none(),
-        })
+        }
+    }
+
+    pub(crate) fn graph(&self) -> Option<&dyn Graph> {
+        self.code.graph.as_deref()
     }
 
     pub(super) fn raw(&self) -> Option<&dyn Module> {
@@ -76,7 +93,7 @@ impl Loaded {
 
     /// Called before each launch.
     #[inline]
-    pub(super) fn note(&self, line: &'static Line) {
+    pub(crate) fn note(&self, line: &'static Line) {
         if !self.last_line.is(line) {
             let mut lines = self.lines.lock();
             if !lines.contains(&line) {

@@ -9,8 +9,8 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use self::arguments::{Argument, ArgumentList, Arguments, Indirect};
-pub(crate) use self::loaded::Retired;
-use self::loaded::{Entry, Loaded};
+use self::loaded::Entry;
+pub(crate) use self::loaded::{Loaded, Retired};
 use crate::sync::fork;
 use crate::{CachePreference, Device, Error, KernelInfo, Result, native};
 

@@ -5,11 +5,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use parking_lot::{Mutex, ReentrantMutex};
 use smallvec::SmallVec;
 use usm_core::Fence;
 
+use super::capture::Recording;
 use super::mark::Sleepers;
 use crate::Result;
 use crate::device::DeviceState;
@@ -88,6 +90,8 @@ pub(super) struct Driver {
     pub(super) awaited: Stamps,
     /// How many closures of the user have the queue's handle now.
     pub(super) loans: u32,
+    /// Present while `queue` is being captured.
+    pub(super) recording: Option<Box<Recording>>,
 }
 
 impl Driver {
@@ -118,6 +122,8 @@ pub(crate) struct Line {
     pub(super) is_wrapped: AtomicBool,
     /// Whether to record a fence before the next operation.
     pub(super) wants_fence: AtomicBool,
+    /// Whether a capture has fenced all work, seen or not, and lets no more run.
+    pub(super) is_captured: AtomicBool,
     pub(super) sleepers: Mutex<Sleepers>,
     pub(crate) staging: Staging,
 }
@@ -140,6 +146,7 @@ impl Line {
             wants_fence: AtomicBool::new(false),
             fences: Mutex::default(),
             is_wrapped: AtomicBool::new(false),
+            is_captured: AtomicBool::new(false),
             sleepers: Mutex::default(),
             staging: Staging::default(),
         }
@@ -189,8 +196,8 @@ impl Line {
             return Ok(());
         }
         let fence = match &mut driver.queue {
-            Some(queue) => queue.record()?,
-            None => self.final_fence(),
+            Some(queue) if driver.recording.is_none() => queue.record()?,
+            _ => self.final_fence(),
         };
         let mut fences = self.fences.lock();
         fences.push_back((issued, fence));
@@ -208,8 +215,11 @@ impl Line {
 
     /// The earliest fence that covers `number`, recorded if need be. `None` if it is done.
     pub(super) fn fence(&self, number: u64) -> Result<Option<Fenced>> {
-        if self.fenced.load(Acquire) < number {
-            self.record_up_to(number, &mut self.driver.lock().borrow_mut())?;
+        // A loan or a capture that gets the lock first keeps it for long, but starts with a fence.
+        while self.fenced.load(Acquire) < number {
+            if let Some(driver) = self.driver.try_lock_for(Duration::from_millis(1)) {
+                self.record_up_to(number, &mut driver.borrow_mut())?;
+            }
         }
         let fences = self.fences.lock();
         let first = fences.partition_point(|(covers, _)| *covers < number);

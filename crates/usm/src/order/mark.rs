@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::{Line, Stamp, Stamps};
+use super::{Line, Stamp, Stamps, capture};
 use crate::sync::{exit, fork};
 use crate::{Error, Result};
 
@@ -20,7 +20,7 @@ pub struct Mark(Result<Stamps>);
 impl Mark {
     /// Fences the work now, so that later work does not delay it.
     pub(crate) fn new(stamps: impl FnOnce() -> Stamps) -> Self {
-        Self(fork::check().and_then(|()| {
+        Self(capture::refuse("mark work").and_then(|()| {
             let stamps = stamps();
             stamps
                 .iter()
@@ -50,6 +50,7 @@ impl Mark {
 
     /// Blocks until the work has ended. A fault in it is the error.
     pub fn wait(&self) -> Result<()> {
+        capture::refuse("wait")?;
         self.stamps()?.wait()
     }
 }

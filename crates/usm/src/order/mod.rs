@@ -4,6 +4,7 @@
 //! that read and wrote it. Work on the same line needs nothing more. Another line or the CPU waits
 //! on a fence, which is recorded only then unless one already covers the number.
 
+pub(crate) mod capture;
 mod line;
 mod mark;
 mod turn;

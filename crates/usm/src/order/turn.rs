@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use usm_core::Handle;
 
 use super::line::Driver;
-use super::{Line, Mode, Stamp, Stamps};
+use super::{Line, Mode, Stamp, Stamps, capture};
 use crate::Result;
 use crate::pool::Memory;
 use crate::sync::fork;
@@ -20,7 +20,7 @@ const OPERATIONS_PER_FENCE: u64 = 1024;
 pub(crate) type Touch<'a> = (&'a Memory, Mode);
 
 /// The exclusive right to enqueue on a line. However it ends, by error or panic too, whatever was
-/// enqueued meanwhile gets a number and the blocks are stamped with it.
+/// enqueued meanwhile gets a number and the blocks are stamped with it, except in a [`capture`].
 pub(crate) struct Turn<'a> {
     line: &'static Line,
     driver: ReentrantMutexGuard<'static, RefCell<Driver>>,
@@ -34,6 +34,10 @@ impl<'a> Turn<'a> {
     #[inline]
     pub(crate) fn begin(line: &'static Line, touches: &'a [Touch<'a>]) -> Result<Self> {
         fork::check()?;
+        if capture::is_under_way() {
+            line.capture_touches(touches)?;
+            return Ok(Self::new(line, &[]));
+        }
         let mut conflicts = Stamps::default();
         for &(memory, mode) in touches {
             memory.prepare_for(line.device, mode)?;
@@ -113,21 +117,24 @@ impl<'a> Turn<'a> {
 
     #[inline]
     fn number(&mut self, fence: bool) -> Result<Stamp> {
-        let line = self.line;
-        let stamp = Stamp {
-            line,
-            number: line.issued.load(Relaxed) + 1,
-        };
-        line.issued.store(stamp.number, Release);
-        for (memory, mode) in self.touches.take().unwrap_or_default() {
-            memory.uses().note(*mode, stamp);
-        }
+        let (line, touches) = (self.line, self.touches.take().unwrap_or_default());
         let mut driver = self.driver.borrow_mut();
         if self.is_lent {
             driver.loans -= 1;
             if driver.loans == 0 {
                 driver.queue().end_loan();
             }
+        }
+        if driver.recording.is_some() {
+            return Ok(line.last());
+        }
+        let stamp = Stamp {
+            line,
+            number: line.issued.load(Relaxed) + 1,
+        };
+        line.issued.store(stamp.number, Release);
+        for (memory, mode) in touches {
+            memory.uses().note(*mode, stamp);
         }
         if fence
             || driver.loans > 0

@@ -61,7 +61,7 @@ impl Line {
         self.is_wrapped.load(Acquire)
     }
 
-    /// A fence after all the work of a line that has no driver queue.
+    /// A fence after all the work of a line that has no driver queue, or is being captured.
     pub(super) fn final_fence(&self) -> Arc<dyn Fence> {
         let last = self.fences.lock().back().map(|(_, fence)| fence.clone());
         last.unwrap_or_else(|| Arc::new(Settled(Ok(()))))
@@ -82,6 +82,7 @@ impl Line {
     fn last_or_next(&'static self, is_next: bool) -> Stamp {
         // A loan or a wrapping that was seen to be over has had its number.
         fence(Acquire);
+        let is_next = is_next && !self.is_captured.load(Acquire);
         Stamp {
             line: self,
             number: self.issued.load(Acquire) + u64::from(is_next),

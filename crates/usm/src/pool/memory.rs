@@ -8,7 +8,7 @@ use usm_core::{Address, MapAccess};
 use super::arena::Arena;
 use super::block::Block;
 use crate::device::DeviceState;
-use crate::order::{Mode, Stamps, Uses};
+use crate::order::{Mode, Stamps, Uses, capture};
 use crate::sync::fork;
 use crate::{Kind, Result};
 
@@ -74,7 +74,7 @@ impl Memory {
     /// Waits until the CPU may use it in `mode`, for as long as the borrow behind that mode lasts.
     #[inline]
     pub(crate) fn prepare_for_cpu(&self, mode: Mode) -> Result<()> {
-        fork::check()?;
+        capture::refuse("touch a buffer from the CPU")?;
         self.conflicts(mode).wait()?;
         let access = if mode == Mode::Read {
             MapAccess::Read

@@ -14,6 +14,7 @@ mod lookup;
 mod memory;
 mod observed;
 mod pages;
+mod pins;
 mod registry;
 mod shortage;
 mod slabs;
@@ -34,9 +35,10 @@ use self::arena::Arena;
 use self::block::{Block, Zone};
 pub use self::lookup::{PointerInfo, pointer_info, pointer_kind};
 pub(crate) use self::memory::Memory;
+pub(crate) use self::pins::Pinned;
 use self::state::Want;
 use crate::device::DeviceState;
-use crate::order::Line;
+use crate::order::{Line, capture};
 use crate::sync::thread::{self, LANES};
 use crate::sync::{Link, forever, fork};
 use crate::{Kind, Result, Stats};
@@ -135,6 +137,19 @@ impl Pool {
             return Ok(Memory { block, arena });
         }
         let want = Want::new(line, len as u64, align as u64);
+        if capture::is_under_way() {
+            // Guard bytes and the trace follow a block from one allocation to one free.
+            let may_reuse = !self.is_observed() && !self.is_whole();
+            capture::allocate(line, may_reuse.then_some(self), len, align, || {
+                self.serve(want)
+            })
+        } else {
+            self.serve(want)
+        }
+    }
+
+    #[inline]
+    fn serve(&'static self, want: Want) -> Result<Memory> {
         if self.is_observed() {
             self.allocate_observed(want)
         } else {

@@ -10,6 +10,7 @@ use super::block::Block;
 use super::state::Want;
 use super::{Memory, Pool};
 use crate::insight::debug::{self, GUARD};
+use crate::order::capture;
 use crate::sync::fork;
 use crate::{Error, Result};
 
@@ -44,7 +45,7 @@ impl Pool {
             let state = memory.arena.lock();
             memory.block.advance(want.align);
             drop(state);
-            if let Err(error) = debug::prepare(&memory) {
+            if let Err(error) = capture::aside(|| debug::prepare(&memory)) {
                 // Its guards are not set, so it must not be inspected.
                 let Memory { block, arena } = *ManuallyDrop::new(memory);
                 arena.lock().free(block);
@@ -75,7 +76,8 @@ impl Arena {
         {
             trace.write("free", block.address(), len, stamp.line);
         }
-        let inspection = (settings.debug && len > 0).then(|| debug::inspect(&memory));
+        let inspection =
+            (settings.debug && len > 0).then(|| capture::aside(|| debug::inspect(&memory)));
         self.lock().free(block);
         match inspection.map(|inspection| self.release().and(inspection)) {
             Some(Ok(Some(damage))) if !std::thread::panicking() => panic!("{damage}"),

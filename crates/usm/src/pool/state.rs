@@ -10,6 +10,7 @@ use usm_alloc::{Colour, Id, Range, UNIT, class};
 
 use super::block::{Block, LABELLED, NO_CLASS, Origin, Stack, Zone};
 use super::free::{COMMON, Free};
+use super::pins::Pins;
 use super::views::View;
 use crate::order::{Line, Mode, Stamp, Stamps};
 
@@ -87,6 +88,7 @@ pub(super) struct State {
     parents: HashMap<u64, &'static Block>,
     /// By the key of the block, which is [`LABELLED`].
     labels: HashMap<u64, Arc<str>>,
+    pub(super) pins: Pins,
 }
 
 impl State {
@@ -104,6 +106,7 @@ impl State {
             stitches: BTreeMap::new(),
             parents: HashMap::new(),
             labels: HashMap::new(),
+            pins: Pins::default(),
         }
     }
 
@@ -269,13 +272,23 @@ impl State {
     /// Two blocks that share the memory of `parent`, which is freed when both have been.
     pub(super) fn split(&mut self, parent: &'static Block, at: u64) -> [&'static Block; 2] {
         parent.halves.store(2, Relaxed);
-        [(0, at), (at, parent.len() - at)].map(|(offset, len)| {
+        let halves = [(0, at), (at, parent.len() - at)].map(|(offset, len)| {
             let half = self.new_block();
             half.place(Origin::Half, parent.address() + offset, len, NO_CLASS);
             half.uses.copy_from(&parent.uses);
             self.parents.insert(half.key(), parent);
             half
-        })
+        });
+        self.pins.split(parent, halves);
+        halves
+    }
+
+    /// Readies a block that was never freed for a new buffer.
+    pub(super) fn renew(&mut self, block: &'static Block, len: u64) {
+        self.labels.remove(&block.key());
+        self.discount(block);
+        block.set_len(len);
+        self.count(len);
     }
 
     /// Takes back the block of a dropped buffer.
@@ -305,10 +318,13 @@ impl State {
         self.release(block);
     }
 
-    /// The block that was allocated, unless `block` is a part of it and other parts are alive.
+    /// The block that was allocated, unless `block` is pinned, or a part of it while others live.
     /// A part is gone after this.
     #[inline(always)]
     pub(super) fn last_of_whole(&mut self, mut block: &'static Block) -> Option<&'static Block> {
+        if self.pins.keep(block) {
+            return None;
+        }
         while block.origin() == Origin::Half {
             block = self.rejoin(block)?;
         }

@@ -2,6 +2,7 @@
 
 mod alloc;
 mod external;
+mod graph;
 mod ops;
 mod raw;
 mod staging;
@@ -14,10 +15,11 @@ use std::sync::Arc;
 pub use self::alloc::Options;
 pub(crate) use self::external::is_awaited;
 pub use self::external::{Access, External};
+pub use self::graph::Graph;
 pub(crate) use self::staging::Staging;
 pub use self::stall::Stall;
 use crate::device::DeviceState;
-use crate::order::{Line, Stamps};
+use crate::order::{Line, Stamps, capture};
 use crate::pool::Pool;
 use crate::sync::fork;
 use crate::{Device, Mark, Result};
@@ -86,7 +88,7 @@ impl Queue {
 
     /// Waits for the work enqueued so far.
     pub fn finish(&self) -> Result<()> {
-        fork::check()?;
+        capture::refuse("wait")?;
         self.line.everything().wait()
     }
 }

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use usm_core::Address;
 
 use super::Queue;
-use crate::order::{Mode, Turn};
+use crate::order::{Mode, Turn, capture};
 use crate::span::Bytes;
 use crate::sync::fork;
 use crate::{Advice, Error, Kind, Location, Result, Span, SpanMut, kind};
@@ -93,16 +93,14 @@ impl Queue {
         turn.end(dst.memory.kind().is_host_accessible()).map(drop)
     }
 
-    /// Uploads some of the values, and doubles them until the range is full.
+    /// Writes some of the values, and doubles them until the range is full.
     fn fill_by_copies(&self, dst: Bytes<'_>, value: &[u8]) -> Result<()> {
-        let seed = value.repeat((SEED.min(dst.len) / value.len()).max(1));
-        self.upload_bytes(&seed, dst)?;
-        if seed.len() == dst.len {
+        let mut filled = self.seed(dst, value)?;
+        if filled == dst.len {
             return Ok(());
         }
         let touches = [dst.touch(Mode::Write)];
         let turn = Turn::begin(self.line, &touches)?;
-        let mut filled = seed.len();
         while filled < dst.len {
             let bytes = filled.min(dst.len - filled);
             // SAFETY: the source ends where the destination starts or earlier, both lie in `dst`,
@@ -114,6 +112,21 @@ impl Queue {
             filled += bytes;
         }
         turn.end(dst.memory.kind().is_host_accessible()).map(drop)
+    }
+
+    /// Writes whole values to the start of `dst`, and tells how many bytes they are.
+    fn seed(&self, dst: Bytes<'_>, value: &[u8]) -> Result<usize> {
+        if !capture::is_under_way() {
+            let seed = value.repeat((SEED.min(dst.len) / value.len()).max(1));
+            return self.upload_bytes(&seed, dst).map(|()| seed.len());
+        }
+        // A graph cannot upload, so it writes one value in pieces that the driver can fill.
+        let longest = self.line.device.raw.info().max_fill_pattern;
+        let len = 1 << (longest | value.len() | dst.ptr().addr()).trailing_zeros();
+        for (offset, piece) in (dst.offset..).step_by(len).zip(value.chunks(len)) {
+            self.fill_bytes(Bytes { offset, len, ..dst }, piece)?;
+        }
+        Ok(value.len())
     }
 
     /// Moves shared memory ahead of its use. It does nothing on a device that cannot.
@@ -147,7 +160,7 @@ impl Queue {
         call: impl FnOnce(&mut dyn usm_core::Queue, Address, usize) -> Result<()>,
     ) -> Result<()> {
         debug_assert_eq!(span.memory.kind(), Kind::Shared);
-        if span.len == 0 {
+        if span.len == 0 || capture::is_under_way() {
             return fork::check();
         }
         let touches = [span.touch(Mode::Read)];

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use super::Queue;
-use crate::order::Turn;
+use crate::order::{Turn, capture};
 use crate::sync::fork;
 use crate::{Error, Result};
 
@@ -36,6 +36,7 @@ impl Queue {
     /// Holds back the work enqueued after this call, as a long kernel would, until the result is
     /// dropped or `at_most` has passed. It makes a race that would seldom show happen every time.
     pub fn stall(&self, at_most: Duration) -> Result<Stall> {
+        capture::refuse("stall a queue")?;
         let turn = Turn::begin(self.line, &[])?;
         let gate = turn.queue().stall()?;
         turn.end(false)?;

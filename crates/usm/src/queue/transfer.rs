@@ -8,9 +8,8 @@ use bytemuck::Pod;
 use super::Queue;
 use super::ops::{WORTH_A_FENCE, check_lengths};
 use super::staging::Piece;
-use crate::order::{Mode, Turn};
+use crate::order::{Mode, Turn, capture};
 use crate::span::Bytes;
-use crate::sync::fork;
 use crate::{Error, Kind, Result, Span, SpanMut};
 
 /// Whether the CPU can do the transfer itself, now, at no extra cost.
@@ -36,7 +35,7 @@ impl Queue {
 
     /// Writes `src` to the start of `dst`, which is at least as long and is borrowed exclusively.
     pub(super) fn upload_bytes(&self, src: &[u8], dst: Bytes<'_>) -> Result<()> {
-        fork::check()?;
+        capture::refuse("upload")?;
         if is_at_hand(dst, Mode::Write) {
             // SAFETY: the CPU may touch the range, no work does, and it cannot overlap a shared borrow.
             unsafe { dst.ptr().copy_from_nonoverlapping(src.as_ptr(), src.len()) };
@@ -104,7 +103,7 @@ impl Queue {
     ///
     /// `dst` is valid for writing as many bytes as `src` has, and does not overlap it.
     pub(crate) unsafe fn download_bytes(&self, src: Bytes<'_>, dst: *mut u8) -> Result<()> {
-        fork::check()?;
+        capture::refuse("download")?;
         if is_at_hand(src, Mode::Read) {
             // SAFETY: the CPU may touch the source, no work writes it, and the caller vouches for `dst`.
             unsafe { dst.copy_from_nonoverlapping(src.ptr(), src.len) };

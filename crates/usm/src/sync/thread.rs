@@ -61,14 +61,15 @@ pub(crate) fn current() -> Option<&'static Thread> {
     CURRENT.get()
 }
 
-/// This thread's record, made if need be. `None` while the thread ends.
+/// This thread's record, made if need be. `None` while the thread ends or captures.
 pub(crate) fn enrol() -> Option<&'static Thread> {
-    if current().is_none() {
+    if current().is_none() && !crate::order::capture::is_under_way() {
         CURRENT.set(LEASE.try_with(|lease| lease.0).ok());
     }
     current()
 }
 
-pub(super) fn disown() {
+/// Keeps this thread off the pool's fast paths until it is enrolled again.
+pub(crate) fn disown() {
     CURRENT.set(None);
 }

@@ -56,6 +56,12 @@ pub(super) const API: Api = Api {
         "hipModuleGetFunction",
         "hipModuleLaunchKernel",
         "hipFuncGetAttribute",
+        "hipStreamBeginCapture",
+        "hipStreamEndCapture",
+        "hipGraphInstantiateWithFlags",
+        "hipGraphDestroy",
+        "hipGraphLaunch",
+        "hipGraphExecDestroy",
     ],
     items: &[
         "hipDeviceMalloc(Default|Finegrained)",

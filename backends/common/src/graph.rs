@@ -1,0 +1,91 @@
+//! Captured streams as graphs.
+
+use parking_lot::Mutex;
+use usm_core::{Graph, Handle, Result};
+
+use crate::device::Bound;
+use crate::{Driver, Outcome};
+
+/// The part of a [`Driver`] that captures and replays work. All of it acts on the current context.
+///
+/// # Safety
+///
+/// As for [`Driver`].
+pub unsafe trait Graphs {
+    /// Whether capturing a stream makes its earlier events unusable until the capture ends. A queue
+    /// then has a second stream for captures, on which no event is ever recorded.
+    const CAPTURE_SPOILS_EVENTS: bool;
+
+    /// `cuStreamBeginCapture`, in the relaxed mode. In the others, allocating or asking about an
+    /// unrelated event would ruin the capture.
+    ///
+    /// # Safety
+    ///
+    /// The stream is live.
+    unsafe fn begin_capture(&self, stream: Handle) -> Outcome;
+
+    /// `cuStreamEndCapture`, `cuGraphInstantiate` and `cuGraphDestroy`: the executable graph.
+    ///
+    /// # Safety
+    ///
+    /// The stream is live.
+    unsafe fn end_capture(&self, stream: Handle) -> Outcome<Handle>;
+
+    /// `cuGraphLaunch`.
+    ///
+    /// # Safety
+    ///
+    /// Both are live, no other thread is using the graph, and the rest is as
+    /// [`usm_core::Queue::replay`] needs it.
+    unsafe fn launch_graph(&self, stream: Handle, graph: Handle) -> Outcome;
+
+    /// `cuGraphExecDestroy`.
+    ///
+    /// # Safety
+    ///
+    /// The graph is live, and is not used again.
+    unsafe fn destroy_graph(&self, graph: Handle) -> Outcome;
+}
+
+pub(crate) struct Executable<D: Driver> {
+    bound: Bound<D>,
+    handle: Mutex<Handle>,
+}
+
+// SAFETY: a graph may be used from any thread, and the lock lets one at a time.
+unsafe impl<D: Driver> Send for Executable<D> {}
+// SAFETY: as above.
+unsafe impl<D: Driver> Sync for Executable<D> {}
+
+impl<D: Driver> Graph for Executable<D> {}
+
+impl<D: Driver> Executable<D> {
+    /// Ends the capture of `stream`.
+    ///
+    /// # Safety
+    ///
+    /// The stream is live, and of this context.
+    pub(crate) unsafe fn new(bound: Bound<D>, stream: Handle) -> Result<Self> {
+        // SAFETY: the caller vouched for the stream.
+        let handle = bound.call(|driver| unsafe { driver.end_capture(stream) })?;
+        let handle = Mutex::new(handle);
+        Ok(Self { bound, handle })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`usm_core::Queue::replay`], on a live stream.
+    pub(crate) unsafe fn launch(&self, stream: Handle) -> Result<()> {
+        let graph = self.handle.lock();
+        // SAFETY: the graph is ours and locked, and the caller vouched for the rest.
+        (self.bound).call(|driver| unsafe { driver.launch_graph(stream, *graph) })
+    }
+}
+
+impl<D: Driver> Drop for Executable<D> {
+    fn drop(&mut self) {
+        let graph = *self.handle.get_mut();
+        // SAFETY: the graph is ours, and this is its last use.
+        (self.bound).release(|driver| unsafe { driver.destroy_graph(graph) });
+    }
+}
