@@ -7,6 +7,8 @@ mod fork;
 mod insight;
 mod kernels;
 mod selection;
+#[cfg(target_os = "linux")]
+mod sharing;
 
 use std::process::{Command, ExitCode, Output};
 
@@ -71,6 +73,8 @@ fn main() -> usm::Result<ExitCode> {
         insight::TESTS,
         kernels::TESTS,
         selection::TESTS,
+        #[cfg(target_os = "linux")]
+        sharing::TESTS,
     ];
     let mut tests = groups.into_iter().flatten();
     if let Ok(name) = std::env::var(CHILD) {

@@ -1,5 +1,8 @@
 //! Virtual memory: address ranges and physical pages, mapped by hand.
 
+#[cfg(target_os = "linux")]
+mod sharing;
+
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
@@ -57,6 +60,8 @@ pub(crate) struct Calls {
     map: unsafe extern "C" fn(CUdeviceptr, usize, usize, PageHandle, u64) -> c_int,
     unmap: unsafe extern "C" fn(CUdeviceptr, usize) -> c_int,
     set_access: unsafe extern "C" fn(CUdeviceptr, usize, *const Access, usize) -> c_int,
+    #[cfg(target_os = "linux")]
+    sharing: Option<sharing::Calls>,
 }
 
 impl Calls {
@@ -73,6 +78,8 @@ impl Calls {
                 map: function(library, "cuMemMap")?,
                 unmap: function(library, "cuMemUnmap")?,
                 set_access: function(library, "cuMemSetAccess")?,
+                #[cfg(target_os = "linux")]
+                sharing: sharing::Calls::load(library),
             })
         }
     }
@@ -162,6 +169,29 @@ impl Mapper {
         outcome.map_err(|failure| failure.explain(self.cuda))
     }
 
+    fn create(
+        &'static self,
+        bytes: usize,
+        properties: &Properties,
+    ) -> Result<Option<Box<dyn Page>>> {
+        let handle = self.call(|calls| {
+            // SAFETY: the call reads the properties and writes one handle.
+            let handle = unsafe {
+                output(|page| check("cuMemCreate", (calls.create)(page, bytes, properties, 0)))
+            };
+            tolerate(OUT_OF_MEMORY, handle)
+        })?;
+        Ok(handle.map(|handle| self.page(handle, bytes)))
+    }
+
+    fn page(&'static self, handle: PageHandle, bytes: usize) -> Box<dyn Page> {
+        Box::new(Physical {
+            mapper: self,
+            handle,
+            bytes,
+        })
+    }
+
     /// # Safety
     ///
     /// The range is whole mapped pages, no longer in use.
@@ -207,21 +237,12 @@ unsafe impl VirtualMemory for Pages {
     }
 
     fn page(&self, bytes: usize) -> Result<Option<Box<dyn Page>>> {
-        let properties = self.0.properties();
-        let handle = self.0.call(|calls| {
-            // SAFETY: the call reads the properties and writes one handle.
-            let handle = unsafe {
-                output(|page| check("cuMemCreate", (calls.create)(page, bytes, &properties, 0)))
-            };
-            tolerate(OUT_OF_MEMORY, handle)
-        })?;
-        Ok(handle.map(|handle| {
-            Box::new(Physical {
-                mapper: self.0,
-                handle,
-                bytes,
-            }) as _
-        }))
+        self.0.create(bytes, &self.0.properties())
+    }
+
+    #[cfg(target_os = "linux")]
+    fn sharing(&self) -> Option<&dyn usm_core::Sharing> {
+        self.0.can_share().then_some(self)
     }
 }
 

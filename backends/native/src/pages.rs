@@ -1,15 +1,18 @@
 //! Virtual memory from a file in memory, whose parts can be mapped at several addresses.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, ftruncate, memfd_create};
-use rustix::io::Errno;
+use rustix::fs::{
+    FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fcntl_get_seals, fstat,
+    ftruncate, memfd_create,
+};
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
-use usm_core::{Error, Page, Reservation, Result, VirtualMemory};
+use usm_core::{Error, Page, Reservation, Result, Sharing, VirtualMemory};
 
 use crate::memory::{Budget, Grant, HUGE_PAGE, os_error};
 
@@ -68,9 +71,49 @@ unsafe impl VirtualMemory for Pages {
                 file: self.file.clone(),
                 offset,
                 bytes,
-                _grant: grant,
+                is_shared: false,
+                _grant: Some(grant),
             }) as _
         }))
+    }
+
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        Some(self)
+    }
+}
+
+/// No process can change the size of a shared file, which would make the others fault.
+const FIXED: SealFlags = (SealFlags::SHRINK.union(SealFlags::GROW)).union(SealFlags::SEAL);
+
+// SAFETY: each such page is a file of its own, which the system keeps while it is open or mapped.
+unsafe impl Sharing for Pages {
+    fn exportable_page(&self, bytes: usize) -> Result<Option<Box<dyn Page>>> {
+        let Some(grant) = Grant::new(&self.budget, bytes as u64) else {
+            return Ok(None);
+        };
+        let file = memfd_create("usm", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+            .map_err(|errno| error("memfd_create", errno))?;
+        ftruncate(&file, bytes as u64).map_err(|errno| error("ftruncate", errno))?;
+        fcntl_add_seals(&file, FIXED).map_err(|errno| error("fcntl", errno))?;
+        Ok(Some(FilePart::shared(file, bytes, Some(grant))))
+    }
+
+    fn export(&self, page: &dyn Page) -> Result<OwnedFd> {
+        let part = page.downcast::<FilePart>().filter(|part| part.is_shared);
+        let part = part.ok_or_else(|| Error::InvalidArgument("the page is private".into()))?;
+        fcntl_dupfd_cloexec(&part.file, 0).map_err(|errno| error("fcntl", errno))
+    }
+
+    fn import(&self, file: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Page>> {
+        let is_page = fcntl_get_seals(file).is_ok_and(|seals| seals.contains(FIXED))
+            && fstat(file).is_ok_and(|stat| usize::try_from(stat.st_size) == Ok(bytes));
+        if !is_page {
+            return Err(Error::InvalidArgument(format!(
+                "native: the descriptor is not of {bytes} bytes that usm exported"
+            )));
+        }
+        let file = fcntl_dupfd_cloexec(file, 0).map_err(|errno| error("fcntl", errno))?;
+        Ok(FilePart::shared(file, bytes, None))
     }
 }
 
@@ -78,7 +121,21 @@ struct FilePart {
     file: Arc<OwnedFd>,
     offset: u64,
     bytes: usize,
-    _grant: Grant,
+    /// Whether it is a whole file, which other processes may have too.
+    is_shared: bool,
+    _grant: Option<Grant>,
+}
+
+impl FilePart {
+    fn shared(file: OwnedFd, bytes: usize, grant: Option<Grant>) -> Box<dyn Page> {
+        Box::new(Self {
+            file: Arc::new(file),
+            offset: 0,
+            bytes,
+            is_shared: true,
+            _grant: grant,
+        })
+    }
 }
 
 impl Page for FilePart {}
@@ -86,7 +143,9 @@ impl Page for FilePart {}
 impl Drop for FilePart {
     fn drop(&mut self) {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        if let Err(errno) = fallocate(&self.file, punch, self.offset, self.bytes as u64) {
+        if !self.is_shared
+            && let Err(errno) = fallocate(&self.file, punch, self.offset, self.bytes as u64)
+        {
             log::warn!("{}", error("fallocate", errno));
         }
     }

@@ -29,5 +29,7 @@ pub use kernel::{
 };
 pub use kind::{HostAccessible, Kind, UsmKind};
 pub use memory::{Address, Advice, Allocation, Grain, Location, MapAccess, Request};
+#[cfg(target_os = "linux")]
+pub use pages::Sharing;
 pub use pages::{Page, Reservation, VirtualMemory};
 pub use queue::{Fence, Gate, Graph, Queue};

@@ -1,6 +1,8 @@
 //! Device memory whose addresses and physical pages are separate things.
 
 use std::any::Any;
+#[cfg(target_os = "linux")]
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 
 use crate::Result;
@@ -18,6 +20,30 @@ pub unsafe trait VirtualMemory: Send + Sync {
 
     /// Makes physical memory with no address.
     fn page(&self, bytes: usize) -> Result<Option<Box<dyn Page>>>;
+
+    /// Its pages that other processes can map, if it has such.
+    #[cfg(target_os = "linux")]
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        None
+    }
+}
+
+/// Pages of a [`VirtualMemory`] that pass between processes as file descriptors.
+///
+/// # Safety
+///
+/// A descriptor leads to its page and to no other memory. The page lasts for as long as any process
+/// has it or a descriptor of it.
+#[cfg(target_os = "linux")]
+pub unsafe trait Sharing: Send + Sync {
+    /// Like [`VirtualMemory::page`], for a page that can be exported.
+    fn exportable_page(&self, bytes: usize) -> Result<Option<Box<dyn Page>>>;
+
+    /// A new descriptor of an exportable page, closed on `exec`.
+    fn export(&self, page: &dyn Page) -> Result<OwnedFd>;
+
+    /// The page behind a descriptor. If that is no page of `bytes`, this fails or mapping it does.
+    fn import(&self, file: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Page>>;
 }
 
 /// Physical memory, freed on drop. It is mapped nowhere by then.

@@ -35,6 +35,8 @@ mod pool;
 mod queue;
 mod select;
 mod settings;
+#[cfg_attr(not(target_os = "linux"), path = "share/absent.rs")]
+mod share;
 mod span;
 mod sync;
 mod transfer;
@@ -48,6 +50,8 @@ pub use order::Mark;
 pub use pool::{PointerInfo, pointer_info, pointer_kind};
 pub use queue::{Access, External, Graph, Options, Queue, Stall};
 pub use select::{BackendInfo, backends, devices, register};
+#[cfg(target_os = "linux")]
+pub use share::Export;
 pub use span::{Span, SpanMut};
 pub use transfer::SourceBuffer;
 /// The traits that a backend implements.

@@ -129,6 +129,48 @@ unsafe impl VirtualMemory for Proxy {
         let raw = memory.page(bytes)?;
         Ok(raw.map(|raw| Box::new(Page { raw, entry }) as _))
     }
+
+    #[cfg(target_os = "linux")]
+    fn sharing(&self) -> Option<&dyn backend::Sharing> {
+        self.raw_sharing().is_ok().then_some(self)
+    }
+}
+
+#[cfg(target_os = "linux")]
+impl Proxy {
+    fn raw_sharing(&self) -> Result<&dyn backend::Sharing> {
+        let sharing = self.raw.virtual_memory().and_then(VirtualMemory::sharing);
+        sharing.ok_or_else(|| Error::Unsupported("the device shares no pages".into()))
+    }
+}
+
+// SAFETY: the pages and descriptors are the real device's.
+#[cfg(target_os = "linux")]
+unsafe impl backend::Sharing for Proxy {
+    fn exportable_page(&self, bytes: usize) -> Result<Option<Box<dyn backend::Page>>> {
+        let Some(entry) = self.grant(Some(Kind::Device), bytes)? else {
+            return Ok(None);
+        };
+        let raw = self.raw_sharing()?.exportable_page(bytes)?;
+        Ok(raw.map(|raw| Box::new(Page { raw, entry }) as _))
+    }
+
+    fn export(&self, page: &dyn backend::Page) -> Result<std::os::fd::OwnedFd> {
+        let foreign = || Error::InvalidArgument("another device's page".into());
+        let page: &Page = page.downcast().ok_or_else(foreign)?;
+        self.raw_sharing()?.export(&*page.raw)
+    }
+
+    fn import(
+        &self,
+        file: std::os::fd::BorrowedFd<'_>,
+        bytes: usize,
+    ) -> Result<Box<dyn backend::Page>> {
+        let raw = self.raw_sharing()?.import(file, bytes)?;
+        let full = || Error::InvalidArgument("the page is past the proxy's capacity".into());
+        let entry = self.grant(Some(Kind::Device), bytes)?.ok_or_else(full)?;
+        Ok(Box::new(Page { raw, entry }))
+    }
 }
 
 // SAFETY: every call goes to a real reservation.

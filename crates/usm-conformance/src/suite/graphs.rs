@@ -28,14 +28,14 @@ tests! {
 }
 
 /// Captures `work`, or skips the test.
-fn capture<R>(queue: &Queue, work: impl FnOnce() -> Checked<R>) -> Checked<(Graph, R)> {
+pub(super) fn capture<R>(queue: &Queue, work: impl FnOnce() -> Checked<R>) -> Checked<(Graph, R)> {
     match queue.capture(|| Ok(work())) {
         Err(Error::Unsupported(reason)) => Err(Stop::Skipped(reason)),
         captured => captured.map(|(graph, value)| Ok((graph, value?)))?,
     }
 }
 
-fn replay(queue: &Queue, graph: &Graph) -> usm::Result<()> {
+pub(super) fn replay(queue: &Queue, graph: &Graph) -> usm::Result<()> {
     // SAFETY: no test here has a slice or a second thread at the time.
     unsafe { queue.replay(graph) }
 }

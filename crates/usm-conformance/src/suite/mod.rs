@@ -1,5 +1,6 @@
 //! The tests, by group.
 
+mod adopted;
 mod allocation;
 mod buffers;
 mod cpu;
@@ -15,6 +16,8 @@ mod ordering;
 mod raw;
 mod registered;
 mod reuse;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod stress;
 mod transfers;
 
@@ -34,6 +37,9 @@ pub(crate) const ALL: &[&[crate::Test]] = &[
     kernels::TESTS,
     launches::TESTS,
     graphs::TESTS,
+    adopted::TESTS,
+    #[cfg(target_os = "linux")]
+    sharing::TESTS,
     devices::TESTS,
     stress::TESTS,
 ];

@@ -8,6 +8,8 @@
 mod account;
 mod arena;
 mod block;
+#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+pub(crate) mod exportable;
 mod foreign;
 mod free;
 mod lookup;

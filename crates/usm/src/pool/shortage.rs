@@ -17,12 +17,17 @@ impl Pool {
     /// Serves a request that found no free range in `arena`.
     #[cold]
     pub(super) fn supply(&'static self, arena: &'static Arena, want: Want) -> Result<Memory> {
+        self.insist(want.len, || self.try_everything(arena, want))
+    }
+
+    /// Repeats an attempt to get `len` bytes for as long as the application releases something.
+    pub(super) fn insist<T>(&self, len: u64, attempt: impl Fn() -> Result<Grown<T>>) -> Result<T> {
         loop {
-            let bound = match self.try_everything(arena, want)? {
-                Ok(memory) => return Ok(memory),
+            let bound = match attempt()? {
+                Ok(granted) => return Ok(granted),
                 Err(bound) => bound,
             };
-            let report = self.report(want.len, bound)?;
+            let report = self.report(len, bound)?;
             if !self.device.ask_for_memory(&report) {
                 return Err(Error::OutOfMemory(Box::new(report)));
             }

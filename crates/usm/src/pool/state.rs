@@ -9,6 +9,7 @@ use usm_alloc::pages::Piece;
 use usm_alloc::{Colour, Id, Range, UNIT, class};
 
 use super::block::{Block, LABELLED, NO_CLASS, Origin, Stack, Zone};
+use super::exportable::Mapping;
 use super::free::{COMMON, Free};
 use super::pins::Pins;
 use super::views::View;
@@ -89,6 +90,8 @@ pub(super) struct State {
     /// By the key of the block, which is [`LABELLED`].
     labels: HashMap<u64, Arc<str>>,
     pub(super) pins: Pins,
+    /// The foreign blocks that count as live, by key.
+    pub(super) exportable: HashMap<u64, (&'static Block, Arc<Mapping>)>,
 }
 
 impl State {
@@ -107,6 +110,7 @@ impl State {
             parents: HashMap::new(),
             labels: HashMap::new(),
             pins: Pins::default(),
+            exportable: HashMap::new(),
         }
     }
 
@@ -283,6 +287,11 @@ impl State {
         halves
     }
 
+    pub(super) fn add_exportable(&mut self, block: &'static Block, mapping: Arc<Mapping>) {
+        self.exportable.insert(block.key(), (block, mapping));
+        self.count(block.len());
+    }
+
     /// Readies a block that was never freed for a new buffer.
     pub(super) fn renew(&mut self, block: &'static Block, len: u64) {
         self.labels.remove(&block.key());
@@ -311,6 +320,9 @@ impl State {
             self.labels.remove(&block.key());
         }
         if block.origin() == Origin::Foreign {
+            if self.exportable.remove(&block.key()).is_some() {
+                self.discount(block);
+            }
             super::foreign::free(block);
             return self.retire(block);
         }
@@ -354,7 +366,9 @@ impl State {
             .flat_map(|zone| self.free[zone].owners());
         // SAFETY: they are the owners of ranges.
         let blocks = owners.filter_map(|owner| unsafe { Block::from_owner(owner) });
-        blocks.chain(self.stitches.values().map(|stitch| stitch.block))
+        blocks
+            .chain(self.stitches.values().map(|stitch| stitch.block))
+            .chain(self.exportable.values().map(|(block, _)| *block))
     }
 
     /// Hands a half's uses to its parent, and returns that if it has no half left.

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use super::Queue;
 use crate::pool::{ALIGN, Flavour, Pool};
 use crate::sync::fork;
-use crate::{AnyBuffer, Buffer, Error, Grain, Kind, Result, UsmKind};
+use crate::{AnyBuffer, Buffer, Error, Grain, Kind, Result, UsmKind, share};
 
 const MAX_ALIGN: usize = 1 << 30;
 
@@ -27,6 +27,7 @@ pub struct Options {
     label: Option<Arc<str>>,
     grain: Option<Grain>,
     dedicated: bool,
+    exportable: bool,
     oversubscribe: bool,
 }
 
@@ -68,6 +69,15 @@ impl Options {
         }
     }
 
+    /// Makes a device buffer that can be shared with another process, on `cuda` and `native` under
+    /// Linux. It is zeroed, and takes whole pages of 2 MiB that no other buffer ever has.
+    pub fn exportable(self) -> Self {
+        Self {
+            exportable: true,
+            ..self
+        }
+    }
+
     /// Lets a shared buffer exceed the device's free memory. That can hang a GPU.
     pub fn oversubscribe(self) -> Self {
         Self {
@@ -78,7 +88,7 @@ impl Options {
 }
 
 #[inline]
-fn bytes_of<T>(len: usize) -> Result<usize> {
+pub(super) fn bytes_of<T>(len: usize) -> Result<usize> {
     #[cold]
     fn too_large(len: usize, size: usize) -> Error {
         Error::InvalidArgument(format!(
@@ -89,6 +99,17 @@ fn bytes_of<T>(len: usize) -> Result<usize> {
         .checked_mul(size_of::<T>())
         .filter(|&bytes| bytes <= isize::MAX as usize);
     bytes.ok_or_else(|| too_large(len, size_of::<T>()))
+}
+
+/// The bytes and the alignment of a request.
+#[inline(always)]
+fn layout<T>(len: usize, align: usize) -> Result<(usize, usize)> {
+    if !align.is_power_of_two() || align > MAX_ALIGN {
+        return Err(Error::InvalidArgument(format!(
+            "an alignment of {align} is not a power of two up to 1 GiB"
+        )));
+    }
+    Ok((bytes_of::<T>(len)?, align.max(align_of::<T>())))
 }
 
 impl Queue {
@@ -152,6 +173,7 @@ impl Queue {
             label,
             grain,
             dedicated,
+            exportable,
             oversubscribe,
         } = options;
         if oversubscribe && kind != Kind::Shared {
@@ -166,11 +188,16 @@ impl Queue {
             oversubscribe,
             foreign: false,
         };
-        let pool = match self.pools[kind as usize] {
-            plain if plain.flavour == flavour => plain,
-            _ => fork::check().map(|()| self.line.device.pool(flavour))?,
+        let (plain, align) = (self.pools[kind as usize], alignment.unwrap_or(1));
+        let mut buffer = if exportable {
+            let (bytes, align) = layout::<T>(len, align)?;
+            Buffer::new(share::allocate(self, flavour, bytes, align)?)
+        } else if plain.flavour == flavour {
+            self.alloc_in(plain, len, align)?
+        } else {
+            fork::check()?;
+            self.alloc_in(self.line.device.pool(flavour), len, align)?
         };
-        let mut buffer = self.alloc_in(pool, len, alignment.unwrap_or(1))?;
         if let Some(label) = label {
             buffer.set_label(label);
         }
@@ -185,15 +212,9 @@ impl Queue {
         len: usize,
         align: usize,
     ) -> Result<Buffer<T, K>> {
-        if !align.is_power_of_two() || align > MAX_ALIGN {
-            return Err(Error::InvalidArgument(format!(
-                "an alignment of {align} is not a power of two up to 1 GiB"
-            )));
-        }
-        let bytes = bytes_of::<T>(len)?;
-        match align.max(align_of::<T>()) {
-            ..=ALIGN => pool.allocate(self.line, bytes),
-            align => pool.allocate_aligned(self.line, bytes, align),
+        match layout::<T>(len, align)? {
+            (bytes, ..=ALIGN) => pool.allocate(self.line, bytes),
+            (bytes, align) => pool.allocate_aligned(self.line, bytes, align),
         }
         .map(Buffer::new)
     }

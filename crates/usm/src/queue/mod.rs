@@ -1,5 +1,6 @@
 //! The safe handle of a queue.
 
+mod adopt;
 mod alloc;
 mod external;
 mod graph;
