@@ -101,9 +101,14 @@ impl Slabs {
             // Slabs never merge, so one leaves room for the larger request that often follows.
             Zone::Large if arena.pool.flavour.kind == Kind::Device => {
                 let held = self.bytes(zone);
-                (held / 8)
-                    .min(256 << 20)
-                    .max(want.size + want.size.min(held / 4))
+                // Under a limit, that room could keep a slab from being released in time.
+                let is_limited = arena.pool.account().limit().is_some();
+                let room = if is_limited {
+                    0
+                } else {
+                    want.size.min(held / 4)
+                };
+                (held / 8).min(256 << 20).max(want.size + room)
             }
             // Pinning is slow, and the system cannot use what is pinned.
             Zone::Large if want.size < 16 << 20 => (self.bytes(zone) / 8).min(64 << 20),
