@@ -4,6 +4,7 @@ mod alloc;
 mod calls;
 mod dpctl;
 pub(crate) mod footprint;
+mod heap;
 mod launch;
 mod million;
 mod umf;
@@ -34,6 +35,8 @@ pub(crate) enum Group {
     Dpctl,
     /// The memory that traces take, beside CUDA's pool and PyTorch
     Footprint,
+    /// Allocating inside kernels, beside CUDA's malloc and plain counters
+    Heap,
 }
 
 impl Group {
@@ -47,6 +50,7 @@ impl Group {
             Self::Umf => umf::run(bench),
             Self::Dpctl => dpctl::run(bench),
             Self::Footprint => footprint::run(bench),
+            Self::Heap => heap::run(bench),
         }
     }
 }

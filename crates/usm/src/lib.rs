@@ -28,6 +28,7 @@
 
 mod buffer;
 mod device;
+mod heap;
 mod insight;
 mod kernel;
 mod order;
@@ -44,8 +45,9 @@ mod transfer;
 pub use buffer::{AnyBuffer, AnyKind, Buffer, DeviceBuffer, HostBuffer, Rejected, SharedBuffer};
 pub use bytemuck::{Pod, Zeroable};
 pub use device::{Device, Stats};
+pub use heap::{Heap, HeapMode, HeapUsage};
 pub use insight::{Report, Usage};
-pub use kernel::{Argument, ArgumentList, Arguments, Indirect, Kernel, Module};
+pub use kernel::{Argument, ArgumentList, Arguments, Indirect, Kernel, Module, kernel_source};
 pub use order::Mark;
 pub use pool::{PointerInfo, pointer_info, pointer_kind};
 pub use queue::{Access, External, Graph, Options, Queue, Stall};

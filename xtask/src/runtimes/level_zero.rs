@@ -75,13 +75,19 @@ fn ours() -> Result<Setup> {
 fn intel() -> Result<Setup> {
     let libraries = intel_libraries()?;
     let driver = libraries.join("libze_intel_gpu.so.1");
+    let ocloc = libraries.join("../../bin/ocloc");
     let mut setup = Setup::on(["level_zero"]).libraries(libraries);
     setup.check = Some(no_leak::<1>);
+    setup.tests.push(Tests {
+        package: "usm-tests",
+        target: Some("narrow"),
+    });
     setup.leave_out = &[("stencil_in", "no bytes move")];
     // Commands are written to a trace, which is thrown away. There is one device, because in this
     // mode the driver crashes when it is asked whether two are peers.
     Ok(under_loader(setup, driver, &[0])?
         .env("USM_TEST_NO_BYTES", "this driver moves no bytes")
+        .env("USM_TEST_OCLOC", ocloc)
         .env("NEOReadDebugKeys", "1")
         .env("SetCommandStreamReceiver", "1")
         .env("AUBDumpCaptureFileName", "/dev/null")

@@ -8,6 +8,7 @@ mod devices;
 mod external;
 mod footprint;
 mod graphs;
+mod heap;
 mod kernels;
 mod launches;
 mod limits;
@@ -40,6 +41,7 @@ pub(crate) const ALL: &[&[crate::Test]] = &[
     adopted::TESTS,
     #[cfg(target_os = "linux")]
     sharing::TESTS,
+    heap::TESTS,
     devices::TESTS,
     stress::TESTS,
 ];

@@ -32,6 +32,7 @@ typedef unsigned long usm_u64;
 
 #define USM_KERNEL __kernel
 #define USM_FN static inline
+#define USM_PTX __asm__ __volatile__
 #define USM_GLOBAL __global
 #define USM_LOCAL __local
 #define USM_STATIC_LOCAL __local
@@ -51,7 +52,7 @@ typedef unsigned long usm_u64;
 // OpenCL C 1.2 orders nothing between groups, and GPUs take it at its word: `mem_fence` reaches
 // only the group. So each compiler is asked in its own way.
 #if defined(USM_NVIDIA)
-#define usm_device_fence() __asm__ __volatile__("membar.gl;" ::: "memory")
+#define usm_device_fence() USM_PTX("membar.gl;" ::: "memory")
 #elif defined(USM_AMD)
 #define usm_device_fence() __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent")
 #elif defined(__SPIR__) || defined(__SPIRV__)
@@ -83,7 +84,8 @@ typedef long long usm_i64;
 typedef unsigned long long usm_u64;
 
 #define USM_KERNEL extern "C" __global__
-#define USM_FN static __device__ inline
+#define USM_FN __device__ inline
+#define USM_PTX asm volatile
 #define USM_GLOBAL
 #define USM_LOCAL
 #define USM_STATIC_LOCAL __shared__

@@ -14,9 +14,14 @@ pub(crate) use self::loaded::{Loaded, Retired};
 use crate::sync::fork;
 use crate::{CachePreference, Device, Error, KernelInfo, Result, native};
 
-/// The user's source behind our headers, with its own line numbers.
-fn with_headers(source: &str) -> String {
-    [include_str!("dialect.h"), "#line 1 \"source\"", source, ""].join("\n")
+/// What [`Device::compile`] hands the compiler: `source` behind usm's headers, with its own line
+/// numbers. Give it to a compiler of your own to make a binary for [`Device::load`].
+///
+/// The [heap's](crate::Heap) header is there if `source` has the word `usm_heap`.
+pub fn kernel_source(source: &str) -> String {
+    let (dialect, has_heap) = (include_str!("dialect.h"), source.contains("usm_heap"));
+    let heap = if has_heap { crate::heap::SOURCE } else { "" };
+    [dialect, heap, "#line 1 \"source\"", source, ""].join("\n")
 }
 
 impl Device {
@@ -26,7 +31,7 @@ impl Device {
     /// the source is [`Error::Compile`]. `native` has no compiler: see [`Self::native_kernel`].
     pub fn compile(&self, source: &str) -> Result<Module> {
         fork::check()?;
-        let source = CString::new(with_headers(source))
+        let source = CString::new(kernel_source(source))
             .map_err(|_| Error::InvalidArgument("the kernel source has a NUL byte".into()))?;
         Ok(self.adopt(self.0.raw.compile(&source)?))
     }
