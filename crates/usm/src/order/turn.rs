@@ -19,11 +19,13 @@ const OPERATIONS_PER_FENCE: u64 = 1024;
 /// One buffer that an operation touches.
 pub(crate) type Touch<'a> = (&'a Memory, Mode);
 
+type Locked = ReentrantMutexGuard<'static, RefCell<Driver>>;
+
 /// The exclusive right to enqueue on a line. However it ends, by error or panic too, whatever was
 /// enqueued meanwhile gets a number and the blocks are stamped with it, except in a [`capture`].
 pub(crate) struct Turn<'a> {
     line: &'static Line,
-    driver: ReentrantMutexGuard<'static, RefCell<Driver>>,
+    driver: Locked,
     /// `None` once numbered.
     touches: Option<&'a [Touch<'a>]>,
     is_lent: bool,
@@ -31,63 +33,23 @@ pub(crate) struct Turn<'a> {
 
 impl<'a> Turn<'a> {
     /// Orders the line after all work that conflicts with `touches`.
-    #[inline]
+    ///
+    /// The usual case is inlined, and builds the turn in one place so that it is never copied.
+    #[inline(always)]
     pub(crate) fn begin(line: &'static Line, touches: &'a [Touch<'a>]) -> Result<Self> {
         fork::check()?;
-        if capture::is_under_way() {
-            line.capture_touches(touches)?;
-            return Ok(Self::new(line, &[]));
-        }
-        let mut conflicts = Stamps::default();
-        for &(memory, mode) in touches {
-            memory.prepare_for(line.device, mode)?;
-            memory
-                .uses()
-                .add_conflicts(mode, Some(line), &mut conflicts);
-        }
-        if conflicts.is_empty() {
-            Ok(Self::new(line, touches))
+        let is_plain = |(memory, _): &Touch<'_>| memory.is_only_used_on(line);
+        let (driver, touches) = if touches.iter().all(is_plain) && !capture::is_under_way() {
+            (lock(line), touches)
         } else {
-            Self::after(line, touches, &conflicts)
-        }
-    }
-
-    #[inline]
-    fn new(line: &'static Line, touches: &'a [Touch<'a>]) -> Self {
-        let driver = line.driver.lock();
-        if line.wants_fence.load(Relaxed) {
-            line.wants_fence.store(false, Relaxed);
-            // Without it memory is only reused later, and a fault shows in this operation.
-            _ = line.record(&mut driver.borrow_mut());
-        }
-        Self {
+            lock_after_conflicts(line, touches)?
+        };
+        Ok(Self {
             line,
             driver,
             touches: Some(touches),
             is_lent: false,
-        }
-    }
-
-    fn after(line: &'static Line, touches: &'a [Touch<'a>], conflicts: &Stamps) -> Result<Self> {
-        // The other lines' locks are taken and released before ours, so two lines cannot deadlock.
-        let mut fences = SmallVec::<[_; 2]>::new();
-        for stamp in conflicts.iter() {
-            if !line.device.shares_platform_with(stamp.line.device) {
-                stamp.wait()?;
-            } else if let Some((number, fence)) = stamp.line.fence(stamp.number)? {
-                fences.push((Stamp { number, ..*stamp }, fence));
-            }
-        }
-        let turn = Self::new(line, touches);
-        for (stamp, fence) in fences {
-            let mut driver = turn.driver.borrow_mut();
-            if !driver.awaited.covers(stamp) {
-                driver.queue().wait(&fence)?;
-                driver.awaited.forget_done();
-                driver.awaited.add(stamp);
-            }
-        }
-        Ok(turn)
+        })
     }
 
     /// The driver's queue.
@@ -110,12 +72,12 @@ impl<'a> Turn<'a> {
     }
 
     /// Numbers the operation, and fences it at once if the CPU is likely to wait for it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end(mut self, fence: bool) -> Result<Stamp> {
         self.number(fence)
     }
 
-    #[inline]
+    #[inline(always)]
     fn number(&mut self, fence: bool) -> Result<Stamp> {
         let (line, touches) = (self.line, self.touches.take().unwrap_or_default());
         let mut driver = self.driver.borrow_mut();
@@ -147,11 +109,63 @@ impl<'a> Turn<'a> {
 }
 
 impl Drop for Turn<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.touches.is_some() {
+        #[cold]
+        fn abandon(turn: &mut Turn<'_>) {
             // The caller is already reporting a failure.
-            _ = self.number(false);
+            _ = turn.number(false);
+        }
+        if self.touches.is_some() {
+            abandon(self);
         }
     }
+}
+
+#[inline(always)]
+fn lock(line: &'static Line) -> Locked {
+    let driver = line.driver.lock();
+    if line.wants_fence.load(Relaxed) {
+        line.wants_fence.store(false, Relaxed);
+        // Without it memory is only reused later, and a fault shows in this operation.
+        _ = line.record(&mut driver.borrow_mut());
+    }
+    driver
+}
+
+/// Locks the line, has it wait for other lines' conflicting work, and returns what to stamp.
+fn lock_after_conflicts<'a>(
+    line: &'static Line,
+    touches: &'a [Touch<'a>],
+) -> Result<(Locked, &'a [Touch<'a>])> {
+    if capture::is_under_way() {
+        line.capture_touches(touches)?;
+        return Ok((lock(line), &[]));
+    }
+    let mut conflicts = Stamps::default();
+    for &(memory, mode) in touches {
+        memory.prepare_for(line.device, mode)?;
+        memory
+            .uses()
+            .add_conflicts(mode, Some(line), &mut conflicts);
+    }
+    // The other lines' locks are taken and released before ours, so two lines cannot deadlock.
+    let mut fences = SmallVec::<[_; 2]>::new();
+    for stamp in conflicts.iter() {
+        if !line.device.shares_platform_with(stamp.line.device) {
+            stamp.wait()?;
+        } else if let Some((number, fence)) = stamp.line.fence(stamp.number)? {
+            fences.push((Stamp { number, ..*stamp }, fence));
+        }
+    }
+    let locked = lock(line);
+    for (stamp, fence) in fences {
+        let mut driver = locked.borrow_mut();
+        if !driver.awaited.covers(stamp) {
+            driver.queue().wait(&fence)?;
+            driver.awaited.forget_done();
+            driver.awaited.add(stamp);
+        }
+    }
+    Ok((locked, touches))
 }

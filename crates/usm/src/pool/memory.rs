@@ -8,7 +8,7 @@ use usm_core::{Address, MapAccess};
 use super::arena::Arena;
 use super::block::Block;
 use crate::device::DeviceState;
-use crate::order::{Mode, Stamps, Uses, capture};
+use crate::order::{Line, Mode, Stamps, Uses, capture};
 use crate::sync::fork;
 use crate::{Kind, Result};
 
@@ -86,6 +86,16 @@ impl Memory {
         } else {
             Ok(())
         }
+    }
+
+    /// Whether work on `line` needs no preparation, and has no other line's to wait for.
+    #[inline]
+    pub(crate) fn is_only_used_on(&self, line: &Line) -> bool {
+        let pool = self.arena.pool;
+        self.uses().started_on(line)
+            && !self.uses().has_list()
+            && !pool.is_mapped
+            && std::ptr::eq(pool.device, line.device)
     }
 
     /// Checks that `device` can reach it, and takes it from the CPU as far as `mode` needs.
