@@ -187,6 +187,37 @@ impl<T: Pod, K: HostAccessible> Buffer<T, K> {
     }
 }
 
+impl<T: Pod> AnyBuffer<T> {
+    fn check_kind(&self, kind: Kind) -> Result<()> {
+        let refuse =
+            || Error::InvalidArgument(format!("a {} buffer is not a {kind} buffer", self.kind()));
+        (self.kind() == kind).then_some(()).ok_or_else(refuse)
+    }
+
+    /// All of it as a span of kind `K`, if that is its kind.
+    ///
+    /// ```
+    /// use usm::{AnyBuffer, Kind, Options, kind};
+    ///
+    /// # let queue = usm::Device::from_env()?.queue()?;
+    /// let mut buffer: AnyBuffer<u8> = queue.alloc_any(Kind::Host, 2, Options::new())?;
+    /// buffer.as_kind_mut::<kind::Host>()?.host_mut()?.fill(7);
+    /// assert_eq!(buffer.as_kind::<kind::Host>()?.host()?, [7, 7]);
+    /// assert!(buffer.as_kind::<kind::Shared>().is_err());
+    /// # Ok::<(), usm::Error>(())
+    /// ```
+    pub fn as_kind<K: UsmKind>(&self) -> Result<Span<'_, T, K>> {
+        self.check_kind(K::KIND)
+            .map(|()| Span::from(self).with_kind())
+    }
+
+    /// The same, for writing.
+    pub fn as_kind_mut<K: UsmKind>(&mut self) -> Result<SpanMut<'_, T, K>> {
+        self.check_kind(K::KIND)
+            .map(|()| SpanMut::from(self).with_kind())
+    }
+}
+
 impl<T: Pod, K: UsmKind> From<Buffer<T, K>> for AnyBuffer<T> {
     fn from(buffer: Buffer<T, K>) -> Self {
         Self::new(buffer.memory)
@@ -197,15 +228,10 @@ impl<T: Pod, K: UsmKind> TryFrom<AnyBuffer<T>> for Buffer<T, K> {
     type Error = Rejected<AnyBuffer<T>>;
 
     fn try_from(buffer: AnyBuffer<T>) -> Result<Self, Self::Error> {
-        if buffer.kind() == K::KIND {
-            return Ok(Self::new(buffer.memory));
+        match buffer.check_kind(K::KIND) {
+            Ok(()) => Ok(Self::new(buffer.memory)),
+            Err(error) => Err(Rejected { error, buffer }),
         }
-        let error = Error::InvalidArgument(format!(
-            "a {} buffer is not a {} buffer",
-            buffer.kind(),
-            K::KIND
-        ));
-        Err(Rejected { error, buffer })
     }
 }
 

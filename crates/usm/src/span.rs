@@ -85,6 +85,11 @@ impl<'a, T: Pod, K> Span<'a, T, K> {
         }
     }
 
+    /// The memory is of kind `L`.
+    pub(crate) fn with_kind<L>(self) -> Span<'a, T, L> {
+        Span::new(self.bytes)
+    }
+
     /// The number of values.
     #[inline]
     pub fn len(&self) -> usize {
@@ -176,6 +181,16 @@ impl<'a, T: Pod, K> SpanMut<'a, T, K> {
     /// The address of the first value.
     pub fn as_ptr(&self) -> *const T {
         self.0.as_ptr()
+    }
+
+    /// The same address, for writing.
+    pub fn as_mut_ptr(&mut self) -> *mut T {
+        self.0.bytes.ptr().cast()
+    }
+
+    /// The memory is of kind `L`.
+    pub(crate) fn with_kind<L>(self) -> SpanMut<'a, T, L> {
+        SpanMut(self.0.with_kind())
     }
 
     /// A part of it, for reading.
