@@ -312,6 +312,22 @@ impl Ranges {
     /// The range that holds `address`, if there is such a region and the address lies in it.
     #[inline]
     pub fn find(&self, region: u32, address: u64) -> Option<Range> {
+        self.get_unless_none(self.locate(region, address)?)
+    }
+
+    /// The owner of the range that [`find`](Self::find) finds, or 0 if that is not a taken one.
+    #[inline(always)]
+    pub fn owner_at(&self, region: u32, address: u64) -> u64 {
+        let node = self
+            .locate(region, address)
+            .filter(|&id| id != 0)
+            .map(|id| self.node(id));
+        node.filter(|node| node.colour == TAKEN)
+            .map_or(0, |node| node.value)
+    }
+
+    #[inline(always)]
+    fn locate(&self, region: u32, address: u64) -> Option<u32> {
         let Region { start, cells } = self.regions.get(region as usize)?;
         let unit = u32::try_from(address.checked_sub(*start)? / UNIT).ok()?;
         let cells = cells.get(..=(unit >> self.cell_shift) as usize)?;
@@ -322,7 +338,7 @@ impl Ranges {
         while id != 0 && unit - self.node(id).offset >= self.node(id).units {
             id = self.node(id).after;
         }
-        self.get_unless_none(id)
+        Some(id)
     }
 
     /// Every free range of this colour that holds `size`, roughly from small to large.

@@ -53,7 +53,7 @@ impl Arena {
     /// The state, with every dropped buffer accounted for.
     #[inline]
     pub(super) fn lock(&self) -> Guard<'_, State> {
-        let mut state = self.state.lock();
+        let mut state = (self.state.lock_as_owner()).unwrap_or_else(|| self.state.lock());
         self.collect(&mut state);
         state
     }

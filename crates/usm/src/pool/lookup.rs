@@ -6,7 +6,9 @@ use std::ops::Range;
 use super::arena::Arena;
 use super::block::{Block, Origin};
 use super::registry::{self, Place};
+use super::state::State;
 use super::{Memory, Pool, foreign};
+use crate::order::{Line, Mode};
 use crate::sync::fork;
 use crate::{Device, Kind};
 
@@ -60,20 +62,24 @@ fn with_live_block<R>(
 ) -> Option<R> {
     fork::check().ok()?;
     let (arena, place) = registry::find(address)?;
-    let mut state = (arena.state.lock_as_owner()).unwrap_or_else(|| arena.state.lock());
-    arena.collect(&mut state);
-    let block = match place {
-        Place::Region(zone, region) => match state.free[zone].find(region, address)?.state {
-            // SAFETY: it is the owner of a range.
-            usm_alloc::State::Taken { owner } => unsafe { Block::from_owner(owner) }?,
-            usm_alloc::State::Free { .. } => return None,
-        },
-        Place::View => state.stitches.range(..=address).next_back()?.1.block,
-    };
+    let state = arena.lock();
+    let block = block_near(&state, place, address)?;
     if address.wrapping_sub(block.address()) < block.len() {
         visit(arena, block)
     } else {
         None
+    }
+}
+
+/// The only block that can hold `address`.
+#[inline(always)]
+fn block_near(state: &State, place: Place, address: u64) -> Option<&'static Block> {
+    match place {
+        // SAFETY: it is the owner of a range, or 0.
+        Place::Region(zone, region) => unsafe {
+            Block::from_owner(state.free[zone].owner_at(region, address))
+        },
+        Place::View => state.stitch_near(address),
     }
 }
 
@@ -93,7 +99,6 @@ impl Memory {
     }
 
     /// The memory that was given away as `ptr`. Of several threads, only one gets it.
-    #[inline(always)]
     pub(crate) fn from_raw(ptr: *const u8) -> Option<Self> {
         let address = ptr.addr() as u64;
         with_live_block(address, |arena, block| {
@@ -102,6 +107,25 @@ impl Memory {
                 Self { block, arena }
             })
         })
+    }
+
+    /// The fast path of [`from_raw`](Self::from_raw) and a drop, with `line`'s work as the last use.
+    /// It tells whether it applied: this thread must own the arena.
+    #[inline(always)]
+    pub(crate) fn free_raw(ptr: *const u8, line: &'static Line) -> bool {
+        let address = ptr.addr() as u64;
+        if let Some((arena, place)) = registry::find_in_table(address)
+            && let Some(mut state) = arena.state.lock_as_owner()
+            && let Some(block) = block_near(&state, place, address)
+            && block.is_raw()
+            && block.address() == address
+        {
+            block.set_raw(false);
+            block.uses.note(Mode::Write, line.unseen());
+            state.free(block);
+            return true;
+        }
+        false
     }
 
     /// The memory that was given away and holds the byte at `ptr`, which stays given away.

@@ -56,14 +56,15 @@ static REGIONS: RwLock<BTreeMap<u64, (u64, &'static Arena, Place)>> = RwLock::ne
 
 #[inline]
 pub(super) fn find(address: u64) -> Option<(&'static Arena, Place)> {
+    find_in_table(address).or_else(|| find_in_map(address))
+}
+
+/// Like [`find`], but it takes no lock and misses the edges of regions.
+#[inline(always)]
+pub(super) fn find_in_table(address: u64) -> Option<(&'static Arena, Place)> {
     let granule = (address / GRANULE) as usize;
-    if let Some(leaf) = TABLE.get(granule / PER_LEAF).and_then(Link::get)
-        && let entry = &leaf[granule % PER_LEAF]
-        && let Some(arena) = entry.arena.get()
-    {
-        return Some((arena, Place::decode(entry.place.load(Relaxed))));
-    }
-    find_in_map(address)
+    let entry = &TABLE.get(granule / PER_LEAF)?.get()?[granule % PER_LEAF];
+    Some((entry.arena.get()?, Place::decode(entry.place.load(Relaxed))))
 }
 
 fn find_in_map(address: u64) -> Option<(&'static Arena, Place)> {

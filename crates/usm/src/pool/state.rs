@@ -359,6 +359,11 @@ impl State {
         self.labels.insert(whole.key(), label);
     }
 
+    /// The last stitched block that starts at or before `address`.
+    pub(super) fn stitch_near(&self, address: u64) -> Option<&'static Block> {
+        Some(self.stitches.range(..=address).next_back()?.1.block)
+    }
+
     /// Every block that has memory, live or not.
     pub(super) fn blocks(&self) -> impl Iterator<Item = &'static Block> {
         let owners = Zone::BOTH

@@ -143,6 +143,7 @@ impl Queue {
     }
 
     /// Like [`alloc`](Self::alloc), aligned to a power of two up to 1 GiB.
+    #[inline(always)]
     pub fn alloc_aligned<T: Pod, K: UsmKind>(
         &self,
         len: usize,

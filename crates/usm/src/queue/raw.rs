@@ -34,15 +34,22 @@ impl<T: Pod, K> Buffer<T, K> {
     pub fn into_raw(self, queue: &Queue) -> Result<*mut T, Rejected<Self>> {
         let (memory, uses) = (&self.memory, self.memory.uses());
         let is_ready = uses.started_on(queue.line) && !uses.has_list();
-        if !(is_ready && memory.can_be_found() && !memory.is_mapped())
-            && let Err(error) = prepare(memory, queue.line)
-        {
-            return Err(Rejected {
+        if is_ready && memory.can_be_found() && !memory.is_mapped() {
+            Ok(self.memory.into_raw().cast())
+        } else {
+            self.into_raw_slowly(queue)
+        }
+    }
+
+    #[cold]
+    fn into_raw_slowly(self, queue: &Queue) -> Result<*mut T, Rejected<Self>> {
+        match prepare(&self.memory, queue.line) {
+            Ok(()) => Ok(self.memory.into_raw().cast()),
+            Err(error) => Err(Rejected {
                 error,
                 buffer: self,
-            });
+            }),
         }
-        Ok(self.memory.into_raw().cast())
     }
 
     /// Counts all that has been enqueued on `queue` so far, by anyone, as having written the buffer.
@@ -66,7 +73,6 @@ impl AnyBuffer<u8> {
     ///
     /// Whoever had the pointer has finished with it, but for work on those queues and work that
     /// was declared.
-    #[inline(always)]
     pub unsafe fn from_raw(ptr: *mut u8, queue: Option<&Queue>) -> Result<Self> {
         let Some(memory) = Memory::from_raw(ptr) else {
             return Err(unknown(ptr));
@@ -81,6 +87,21 @@ impl AnyBuffer<u8> {
 }
 
 impl Queue {
+    /// Drops the buffer that was given away as `ptr`, in this queue's order. It is a faster
+    /// [`from_raw`](Buffer::from_raw) and drop.
+    ///
+    /// # Safety
+    ///
+    /// As for `from_raw` with this queue.
+    #[inline(always)]
+    pub unsafe fn free_raw(&self, ptr: *mut u8) -> Result<()> {
+        if Memory::free_raw(ptr, self.line) {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { AnyBuffer::from_raw(ptr, Some(self)) }.map(drop)
+    }
+
     /// Lends `len` bytes at `ptr`, within a buffer that was [given away](Buffer::into_raw), as a
     /// span for work on this queue. That work is ordered as on any other buffer.
     ///
@@ -106,7 +127,6 @@ impl Queue {
 }
 
 /// Checks that memory can be given away, and orders `line` after its uses.
-#[cold]
 fn prepare(memory: &Memory, line: &'static Line) -> Result<()> {
     if memory.is_mapped() {
         return Err(Error::Unsupported(format!(
