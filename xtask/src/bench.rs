@@ -20,7 +20,7 @@ const DPCTL: &[&str] = &[
 
 #[derive(clap::Args)]
 pub(crate) struct Bench {
-    /// What to measure: alloc, million, calls, warm, umf, dpctl, footprint, heap [default: everything]
+    /// What to measure: alloc, capi, million, calls, warm, umf, dpctl, footprint, heap [default: everything]
     #[arg(value_name = "GROUP")]
     groups: Vec<String>,
     /// Run nothing: put the program and the GPU's peers in a folder, for a machine without Rust
@@ -33,7 +33,7 @@ pub(crate) struct Bench {
 
 impl Bench {
     pub(crate) fn run(self) -> Result<ExitCode> {
-        let built = cargo::build(&["build", "--release", "--package", "usm-benches"])?;
+        let built = cargo::build(&["build", "--release", "-p", "usm-benches", "-p", "usm-capi"])?;
         let program = built.iter().rfind(|built| built.package == "usm-benches");
         let program = &program.context("usm-benches has no program")?.path;
         if let Some(folder) = &self.pack {
@@ -45,7 +45,7 @@ impl Bench {
         let has_gpu = which::which("nvidia-smi").is_ok();
         let peers = [
             ("umf", UMF, wants("umf")),
-            ("rmm", RMM, wants("alloc") && has_gpu),
+            ("rmm", RMM, (wants("alloc") || wants("capi")) && has_gpu),
         ];
         for (label, packages, _) in peers.into_iter().filter(|peer| peer.2) {
             if let Some(wheels) = optional(fetch::pip(label, packages)) {
@@ -89,8 +89,10 @@ fn dpctl(program: &Path) -> Result<Command> {
 fn pack(program: &Path, folder: &Path) -> Result<()> {
     let wheels = std::path::absolute(folder.join("wheels"))?;
     std::fs::create_dir_all(&wheels)?;
-    let stripped = folder.join("usm-benches");
-    fetch::output(Command::new("strip").arg("-o").args([&stripped, program]))?;
+    for name in ["usm-benches", "libusm_capi.so"] {
+        let files = [folder.join(name), program.with_file_name(name)];
+        fetch::output(Command::new("strip").arg("-o").args(files))?;
+    }
     let umf = "lib/libumf.so.1 lib/libhwloc.so.15 lib/libtbbmalloc.so.2";
     let rmm = "lib*/python*/site-packages/{rapids_logger,librmm/{lib64,include/{rmm,nvtx3,rapids/{cuda,nv}}}}";
     for (label, packages, files) in [("umf", UMF, umf), ("rmm", RMM, rmm)] {

@@ -36,7 +36,7 @@ enum Task {
     },
     /// Time usm beside its peers, fetching them if need be
     Bench(bench::Bench),
-    /// Regenerate the -sys crates from their pinned headers
+    /// Regenerate the -sys crates from their pinned headers, and usm.h
     Bindings {
         /// Write nothing, and fail if a committed file differs
         #[arg(long)]

@@ -12,21 +12,31 @@ use crate::peers::shim::Shim;
 use crate::table::Table;
 use crate::timing::Load;
 
-pub(super) fn run(bench: &Bench) -> Result<Vec<Table>> {
+pub(super) fn loads() -> [Load; 4] {
     let eight = |streams| Load {
         threads: 8,
         streams,
         ..Load::MIXED
     };
-    let loads = &[Load::PAIR, Load::MIXED, eight(8), eight(1)];
+    [Load::PAIR, Load::MIXED, eight(8), eight(1)]
+}
+
+/// An empty table with a row for each of the [`loads`].
+pub(super) fn table(title: &str) -> Table {
     let rows = [
         "4 KiB",
         "Mixed",
         "Mixed, 8 threads, a queue each",
         "Mixed, 8 threads, one queue",
     ];
-    let mut table = Table::new("Allocate and free: ns per pair, on each thread", rows);
+    let mut table = Table::new(title, rows);
     table.note("Mixed: 1,000 live blocks a thread, log-uniform from 256 B to 16 MiB, a random one replaced.");
+    table
+}
+
+pub(super) fn run(bench: &Bench) -> Result<Vec<Table>> {
+    let loads = &loads();
+    let mut table = table("Allocate and free: ns per pair, on each thread");
     let ours = {
         let usm = Usm::<kind::Device>::on(&bench.device);
         let timed = loads.iter().map(|load| load.time(&usm));
@@ -43,6 +53,12 @@ pub(super) fn run(bench: &Bench) -> Result<Vec<Table>> {
         calls.join(", ")
     ));
 
+    Ok(vec![with_peers(bench, table)])
+}
+
+/// Adds the peers' figures for the [`loads`], and the ratio to the best.
+pub(super) fn with_peers(bench: &Bench, mut table: Table) -> Table {
+    let loads = &loads();
     let gpu = Gpu::of(&bench.device);
     let torch = |gpu| Shim::open(gpu, shared(&bench.peers.shims()?.torch)?, c"");
     let rmm = |gpu, mode| Shim::open(gpu, shared(&bench.peers.shims()?.rmm)?, mode);
@@ -53,5 +69,5 @@ pub(super) fn run(bench: &Bench) -> Result<Vec<Table>> {
     }
     let driver = gpu().and_then(|gpu| time(loads, &CudaPool::open(gpu)?));
     table.peer("cuMemAllocAsync", driver);
-    Ok(vec![table.with_speedup()])
+    table.with_speedup()
 }

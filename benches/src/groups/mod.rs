@@ -2,6 +2,7 @@
 
 mod alloc;
 mod calls;
+mod capi;
 mod dpctl;
 pub(crate) mod footprint;
 mod heap;
@@ -21,6 +22,8 @@ use crate::timing::Load;
 pub(crate) enum Group {
     /// Allocating and freeing beside PyTorch, RMM and cuMemAllocAsync
     Alloc,
+    /// The same through the C library, which lies beside this program
+    Capi,
     /// Allocating and freeing with a million live blocks
     Million,
     /// Small copies and fills beside the CUDA driver's own calls
@@ -43,6 +46,7 @@ impl Group {
     pub(crate) fn run(self, bench: &Bench) -> Result<Vec<Table>> {
         match self {
             Self::Alloc => alloc::run(bench),
+            Self::Capi => capi::run(bench),
             Self::Million => million::run(bench),
             Self::Calls => calls::run(bench),
             Self::Launch => launch::run(bench),

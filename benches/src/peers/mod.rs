@@ -1,5 +1,6 @@
 //! The allocators that usm is measured against, all loaded at run time.
 
+pub(crate) mod capi;
 pub(crate) mod cuda;
 pub(crate) mod dpctl;
 pub(crate) mod shim;

@@ -28,6 +28,8 @@
 
 mod buffer;
 mod device;
+#[cfg(feature = "dlpack")]
+pub mod dlpack;
 mod heap;
 mod insight;
 mod kernel;

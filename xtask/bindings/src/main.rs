@@ -1,5 +1,5 @@
-//! `cargo xtask bindings`: writes the generated part of each `-sys` crate, or with `--check`
-//! compares it. Runs in the workspace's folder.
+//! `cargo xtask bindings`: writes the generated part of each `-sys` crate and the C header,
+//! or with `--check` compares them. Runs in the workspace's folder.
 
 mod apis;
 mod generate;
@@ -21,17 +21,21 @@ fn main() -> Result<()> {
     // The wheel lacks a compiler's own headers, such as `stddef.h`.
     let builtin = fetch::output(Command::new("cc").arg("-print-file-name=include"))?;
 
-    let mut stale = Vec::new();
+    let mut files = vec![("crates/usm-capi/include/usm.h", c_header()?)];
     for api in apis::ALL {
         let includes = [(api.headers)()?, builtin.trim().into()];
         let module = generate::module(api, &includes).context(api.output)?;
-        if fs::read_to_string(api.output).is_ok_and(|committed| committed == module) {
-            println!("{} is up to date", api.output);
+        files.push((api.output, module));
+    }
+    let mut stale = Vec::new();
+    for (path, text) in files {
+        if fs::read_to_string(path).is_ok_and(|committed| committed == text) {
+            println!("{path} is up to date");
         } else if check {
-            stale.push(api.output);
+            stale.push(path);
         } else {
-            fs::write(api.output, module).context(api.output)?;
-            println!("wrote {}", api.output);
+            fs::write(path, text).context(path)?;
+            println!("wrote {path}");
         }
     }
     ensure!(
@@ -40,6 +44,16 @@ fn main() -> Result<()> {
         stale.join(", ")
     );
     Ok(())
+}
+
+fn c_header() -> Result<String> {
+    let config = cbindgen::Config::from_file("crates/usm-capi/cbindgen.toml");
+    let builder = cbindgen::Builder::new()
+        .with_config(config.map_err(anyhow::Error::msg)?)
+        .with_src("crates/usm-capi/src/lib.rs");
+    let mut header = Vec::new();
+    builder.generate()?.write(&mut header);
+    Ok(String::from_utf8(header)?)
 }
 
 /// Finds `path` among the modules that [`fetch::pip`] installed in `prefix`.
