@@ -33,12 +33,12 @@ fn or_skip<T>(result: usm::Result<T>) -> Checked<T> {
 impl Owner {
     /// The queue comes second, so that it is dropped first.
     fn wrapped(rig: &Rig, device: &Device) -> Checked<(Self, Queue)> {
-        let mut owner = rig.device.raw().queue()?;
-        let handle = owner.handle()?;
-        owner.end_loan();
+        let mut owner = Self(rig.device.raw().queue()?);
+        let handle = owner.0.handle()?;
+        owner.0.end_loan();
         // SAFETY: every test drops the queue before its owner.
         let queue = or_skip(unsafe { device.wrap_queue(handle) })?;
-        Ok((Self(owner), queue))
+        Ok((owner, queue))
     }
 
     fn stall(&mut self) -> Checked<Gate> {
