@@ -1,12 +1,13 @@
 //! Foreign work is ordered by what it declares. Enqueueing any is up to each backend's own tests.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Barrier;
 
 use usm::{Access, External, Kind, Queue};
 
 use crate::check::Checked;
 use crate::proxy::Quirks;
-use crate::rig::{KIB, Rig, alloc, exhaust, filled, is_all, queues};
+use crate::rig::{KIB, Rig, alloc, exhaust, filled, is_all, on_threads, queues};
 use crate::stall::Stall;
 
 tests! {
@@ -15,6 +16,7 @@ tests! {
     what_conflicts_waits_for_it [Bytes],
     an_unordered_use_delays_only_reuse [Bytes],
     the_closure_may_use_queues [Bytes],
+    two_closures_can_wait_for_each_others_frees [Bytes],
     a_panic_leaves_the_buffers_ordered [Bytes],
 }
 
@@ -111,6 +113,24 @@ fn the_closure_may_use_queues(rig: &Rig) -> Checked {
         Ok(scratch)
     })??;
     is_all(a, &scratch, 2)
+}
+
+/// As when two libraries free through callbacks, and each then runs short of what the other freed.
+fn two_closures_can_wait_for_each_others_frees(rig: &Rig) -> Checked {
+    let device = rig.private(Quirks::NONE)?;
+    let (queues, both) = (queues::<2>(&device)?, Barrier::new(2));
+    let kinds = [Kind::Device, Kind::Host];
+    on_threads(2, |thread| {
+        let (own, other) = (thread as usize, 1 - thread as usize);
+        let queue = &queues[own];
+        lend(queue, &[], |_| {
+            let freed = alloc::<u8>(queue, kinds[own], KIB).map(|mut it| it.assume_written(queue));
+            both.wait();
+            freed.and(device.set_limit(kinds[other], 0))?;
+            check_eq!(device.held(kinds[other]), 0);
+            Ok(())
+        })?
+    })
 }
 
 fn a_panic_leaves_the_buffers_ordered(rig: &Rig) -> Checked {

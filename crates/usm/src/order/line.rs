@@ -214,11 +214,12 @@ impl Line {
     }
 
     /// The earliest fence that covers `number`, recorded if need be. `None` if it is done.
-    pub(super) fn fence(&self, number: u64) -> Result<Option<Fenced>> {
+    pub(super) fn fence(&'static self, number: u64) -> Result<Option<Fenced>> {
         // A loan or a capture that gets the lock first keeps it for long, but starts with a fence.
         while self.fenced.load(Acquire) < number {
-            if let Some(driver) = self.driver.try_lock_for(Duration::from_millis(1)) {
-                self.record_up_to(number, &mut driver.borrow_mut())?;
+            match self.driver.try_lock_for(Duration::from_millis(1)) {
+                Some(driver) => self.record_up_to(number, &mut driver.borrow_mut())?,
+                None => Stamp { line: self, number }.ask_holder(),
             }
         }
         let fences = self.fences.lock();
@@ -227,7 +228,7 @@ impl Line {
     }
 
     #[cold]
-    pub(super) fn wait(&self, number: u64) -> Result<()> {
+    pub(super) fn wait(&'static self, number: u64) -> Result<()> {
         if let Some((covers, fence)) = self.fence(number)? {
             fence.wait()?;
             self.advance(covers);
@@ -236,7 +237,7 @@ impl Line {
     }
 
     /// Asks the driver whether operation `number` has ended.
-    pub(super) fn has_ended(&self, number: u64) -> Result<bool> {
+    pub(super) fn has_ended(&'static self, number: u64) -> Result<bool> {
         if let Some((covers, fence)) = self.fence(number)? {
             if !fence.is_done()? {
                 return Ok(false);

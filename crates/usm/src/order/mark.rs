@@ -130,7 +130,7 @@ fn watch(line: &'static Line) {
 
 /// Polls, because a thread that is blocked in a driver can crash when the process exits under it.
 /// That notices the end within a sixteenth of the wait, or the system's shortest sleep.
-fn poll_until_ended(line: &Line, number: u64) -> Result<()> {
+fn poll_until_ended(line: &'static Line, number: u64) -> Result<()> {
     let start = Instant::now();
     let has_ended = || {
         let _running = exit::postpone();

@@ -3,14 +3,15 @@
 //! The line's *next* number stands for it. Whatever fence comes to cover that number is recorded
 //! after the number was issued, and so after the work. Naming it takes no lock and no driver call.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::fence;
+use std::sync::{Arc, LazyLock};
 
+use parking_lot::Mutex;
 use usm_core::Fence;
 
 use super::line::Driver;
-use super::{Line, Stamp};
+use super::{Line, Stamp, Stamps};
 use crate::Result;
 
 /// A fence whose outcome is known.
@@ -24,6 +25,22 @@ unsafe impl Fence for Settled {
 
     fn wait(&self) -> Result<()> {
         self.0.clone()
+    }
+}
+
+impl Stamp {
+    /// Asks for a fence on a line that another thread has held for long. That thread may be waiting
+    /// for a line that this one holds, so each records what it can of all that is asked for.
+    #[cold]
+    pub(super) fn ask_holder(self) {
+        static ASKED: LazyLock<Mutex<Stamps>> = LazyLock::new(Mutex::default);
+        let asked = {
+            let mut asked = ASKED.lock();
+            asked.forget_done();
+            asked.add(self);
+            asked.clone()
+        };
+        (asked.iter()).for_each(|stamp| stamp.line.refresh(stamp.number));
     }
 }
 
