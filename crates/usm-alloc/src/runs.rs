@@ -31,13 +31,14 @@ impl Run {
 }
 
 impl Ranges {
-    /// Every run of at least `size` in the colours `common` and `own`, by address. The time taken
-    /// grows with the `own` ranges, and with the `common` ranges of about `size` or more.
-    pub fn runs(&self, common: Colour, own: Option<Colour>, size: u64) -> Vec<Run> {
+    /// The runs of at least `size` in the colours `common` and `own`, by address. It starts from
+    /// the `own` ranges and the `common` ones of `size` or more: the `most` smallest of each.
+    pub fn runs(&self, common: Colour, own: Option<Colour>, size: u64, most: usize) -> Vec<Run> {
         let own_ranges = own.into_iter().flat_map(|own| self.free_ranges(own, 0));
         let mut seen = HashSet::new();
         let mut runs = Vec::new();
-        for seed in self.free_ranges(common, size).chain(own_ranges) {
+        let common_ranges = self.free_ranges(common, size);
+        for seed in common_ranges.take(most).chain(own_ranges.take(most)) {
             if own.is_some() && seen.contains(&seed.id) {
                 continue;
             }

@@ -85,7 +85,7 @@ impl Model {
             },
             Step::TakeFromRun { units, align } => {
                 let size = units * UNIT;
-                let runs = self.ranges.runs(0, Some(1), size);
+                let runs = self.ranges.runs(0, Some(1), size, usize::MAX);
                 assert_eq!(
                     runs.is_empty(),
                     self.longest_free(|colour| colour < 2) < units
@@ -205,7 +205,7 @@ proptest! {
     #[test]
     fn gathered_pieces_meet_at_page_boundaries(steps in prop::collection::vec(step(), 1..60), units in 1..400u64) {
         const PAGE: u64 = 8 * UNIT;
-        let candidates: Vec<_> = (run(&steps).ranges.runs(0, Some(1), 0).into_iter())
+        let candidates: Vec<_> = (run(&steps).ranges.runs(0, Some(1), 0, usize::MAX).into_iter())
             .map(|run| Candidate { run, whole: run.start.next_multiple_of(PAGE)..run.end / PAGE * PAGE })
             .filter(|candidate| candidate.whole.start <= candidate.whole.end)
             .collect();

@@ -9,6 +9,7 @@
 use usm_alloc::{Colour, Id, Range, Ranges, Run};
 
 use super::block::Zone;
+use super::state::Want;
 use crate::order::{Line, Stamp, Stamps};
 
 /// Idle, or busy on the home line.
@@ -16,7 +17,10 @@ pub(super) const COMMON: Colour = 0;
 /// Addresses with no memory behind them.
 pub(super) const HOLE: Colour = 1;
 const FIRST_LINE: Colour = 2;
+/// A line that stops being home gets a colour beyond these. With `patience`, that is under 33 lines.
 const MAX_LINES: usize = 62;
+/// How many ranges of each colour a request looks at, unless it is thorough.
+const GLANCE: usize = 128;
 
 pub(super) struct Free {
     zones: [Ranges; 2],
@@ -82,10 +86,11 @@ impl Free {
             .min_by_key(|id| ranges.get(*id).size)
     }
 
-    /// Every stretch of at least `size` that `line` may take.
-    pub(super) fn runs(&mut self, line: &'static Line, zone: Zone, size: u64) -> Vec<Run> {
-        self.serve(line);
-        self[zone].runs(COMMON, self.colour_of(line), size)
+    /// The stretches of at least `size` that the request may take: all of them only if it is thorough.
+    pub(super) fn runs(&mut self, want: Want, zone: Zone, size: u64) -> Vec<Run> {
+        self.serve(want.line);
+        let most = if want.is_thorough { usize::MAX } else { GLANCE };
+        self[zone].runs(COMMON, self.colour_of(want.line), size, most)
     }
 
     /// Makes it true that the numbers of common ranges are `line`'s.
@@ -115,12 +120,18 @@ impl Free {
     fn leave(&mut self, home: &'static Line) {
         self.home = None;
         self.patience = self.patience.saturating_mul(4).max(16);
+        if !self.lines.contains(&Some(home)) && !self.lines.contains(&None) {
+            self.lines.push(Some(home));
+        }
         self.recolour(COMMON, |free, range| {
             let stamp = Stamp {
                 line: home,
                 number: range.number(),
             };
-            (stamp.number > 0).then(|| free.colour_for(stamp).unwrap_or_else(|| free.owe(stamp)))
+            (stamp.number > 0).then(|| {
+                free.colour_for(stamp)
+                    .expect("room was made for the colour")
+            })
         });
     }
 

@@ -72,12 +72,13 @@ impl Pages {
         others: u64,
         is_short: bool,
     ) -> Result<Grown<&'static Block>> {
+        let want = want.thoroughly();
         loop {
             let mut state = arena.lock();
             if let Some(block) = state.search(want, LARGE) {
                 return Ok(Ok(block));
             }
-            let runs = state.free.runs(want.line, LARGE, MIN_BYTES);
+            let runs = state.free.runs(want, LARGE, MIN_BYTES);
             let mut extension = self.extension(&state, want);
             let growth = extension.as_ref().map_or(want.size, |extension| {
                 extension.range.end - extension.range.start

@@ -3,8 +3,11 @@
 //! A pinned block is never cached, so only the slow way of freeing has to look for a pin.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
+
+use smallvec::SmallVec;
 
 use super::Memory;
 use super::block::{Block, LABELLED, NO_CLASS};
@@ -33,17 +36,16 @@ impl Pins {
 
     /// Takes away one pin, and adds the blocks that are now to be freed.
     fn remove(&mut self, block: &'static Block, unowned: &mut Vec<&'static Block>) {
-        let Some(mut holds) = self.0.remove(&block.key()) else {
-            return;
-        };
-        holds.count -= 1;
-        if holds.count > 0 {
-            self.0.insert(block.key(), holds);
-            return;
-        }
-        unowned.extend(holds.is_dropped.then_some(block));
-        for half in holds.halves.into_iter().flatten() {
-            self.remove(half, unowned);
+        let mut blocks = vec![block];
+        while let Some(block) = blocks.pop() {
+            if let Entry::Occupied(mut holds) = self.0.entry(block.key()) {
+                holds.get_mut().count -= 1;
+                if holds.get().count == 0 {
+                    let holds = holds.remove();
+                    unowned.extend(holds.is_dropped.then_some(block));
+                    blocks.extend(holds.halves.into_iter().flatten());
+                }
+            }
         }
     }
 
@@ -83,22 +85,20 @@ impl Memory {
         let arena = self.arena;
         ManuallyDrop::new(Self { block, arena })
     }
-
-    /// Calls `visit` on each part of a pinned block that is ordered by itself: the whole, unless
-    /// it has been split.
-    fn for_each_part(&self, visit: &mut impl FnMut(ManuallyDrop<Self>)) {
-        let halves = || self.arena.lock().pins.0.get(&self.key())?.halves;
-        match (self.block.halves.load(Relaxed) > 0).then(halves).flatten() {
-            Some(halves) => (halves.iter()).for_each(|half| self.alias(half).for_each_part(visit)),
-            None => visit(self.alias(self.block)),
-        }
-    }
 }
 
 impl Pinned {
-    /// Calls `visit` on each part that is ordered by itself. The parts are valid as long as `self`.
+    /// Calls `visit` on each part that is ordered by itself: the whole, unless it has been split.
+    /// The parts are valid as long as `self`.
     pub(crate) fn for_each_part(&self, mut visit: impl FnMut(ManuallyDrop<Memory>)) {
-        self.0.for_each_part(&mut visit);
+        let mut blocks = SmallVec::from_buf([self.0.block]);
+        while let Some(block) = blocks.pop() {
+            let halves = || self.0.arena.lock().pins.0.get(&block.key())?.halves;
+            match (block.halves.load(Relaxed) > 0).then(halves).flatten() {
+                Some(halves) => blocks.extend(halves),
+                None => visit(self.0.alias(block)),
+            }
+        }
     }
 
     /// Gives the block to a new buffer, if its last one is gone and it is aligned. `len` is not 0,

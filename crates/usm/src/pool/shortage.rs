@@ -71,7 +71,7 @@ impl Pool {
         want: Want,
         borrows: bool,
     ) -> Result<Grown<Memory>> {
-        let mut arenas = self.arenas();
+        let (want, mut arenas) = (want.thoroughly(), self.arenas());
         arenas.sort_by_key(|arena| !std::ptr::eq(*arena, own));
         let zones = if Zone::of(want.size) == Zone::Small {
             Zone::BOTH

@@ -26,6 +26,8 @@ pub(super) struct Want {
     /// A power of two, from [`UNIT`] up.
     pub(super) align: u64,
     class: u8,
+    /// Whether to look at every free range, however many there are.
+    pub(super) is_thorough: bool,
 }
 
 impl Want {
@@ -43,6 +45,7 @@ impl Want {
             size,
             align,
             class,
+            is_thorough: false,
         }
     }
 
@@ -52,6 +55,13 @@ impl Want {
         Self {
             size,
             class: NO_CLASS,
+            ..self
+        }
+    }
+
+    pub(super) fn thoroughly(self) -> Self {
+        Self {
+            is_thorough: true,
             ..self
         }
     }
@@ -85,8 +95,8 @@ pub(super) struct State {
     pending: Vec<&'static Block>,
     /// By the block's address.
     pub(super) stitches: BTreeMap<u64, Stitch>,
-    /// The block that each half was split from, by the half's key.
-    parents: HashMap<u64, &'static Block>,
+    /// The block that each half was split from, and the one that was allocated, by the half's key.
+    parents: HashMap<u64, [&'static Block; 2]>,
     /// By the key of the block, which is [`LABELLED`].
     labels: HashMap<u64, Arc<str>>,
     pub(super) pins: Pins,
@@ -210,14 +220,19 @@ impl State {
 
     /// Takes a block from any place in a zone where it fits.
     pub(super) fn search(&mut self, want: Want, zone: Zone) -> Option<&'static Block> {
-        let padded = want.size + want.align - UNIT;
-        if !self.whole
-            && let Some(id) = self.free.best_fit(want.line, zone, padded)
-        {
-            let start = self.free[zone].get(id).start.next_multiple_of(want.align);
-            return Some(self.take_at(want, zone, id, start));
+        // The gap that a block like this one left is aligned, and any padded range will do.
+        let gap = (want.align > UNIT).then_some(want.size);
+        for size in gap.into_iter().chain([want.size + want.align - UNIT]) {
+            if !self.whole
+                && let Some(id) = self.free.best_fit(want.line, zone, size)
+                && let range = self.free[zone].get(id)
+                && let start = range.start.next_multiple_of(want.align)
+                && start + want.size <= range.end()
+            {
+                return Some(self.take_at(want, zone, id, start));
+            }
         }
-        let runs = self.free.runs(want.line, zone, want.size);
+        let runs = self.free.runs(want, zone, want.size);
         let fits = runs
             .iter()
             .filter_map(|run| Some((run, run.fit(want.size, want.align)?)));
@@ -276,11 +291,12 @@ impl State {
     /// Two blocks that share the memory of `parent`, which is freed when both have been.
     pub(super) fn split(&mut self, parent: &'static Block, at: u64) -> [&'static Block; 2] {
         parent.halves.store(2, Relaxed);
+        let whole = self.whole_of(parent);
         let halves = [(0, at), (at, parent.len() - at)].map(|(offset, len)| {
             let half = self.new_block();
             half.place(Origin::Half, parent.address() + offset, len, NO_CLASS);
             half.uses.copy_from(&parent.uses);
-            self.parents.insert(half.key(), parent);
+            self.parents.insert(half.key(), [parent, whole]);
             half
         });
         self.pins.split(parent, halves);
@@ -344,9 +360,7 @@ impl State {
     }
 
     fn whole_of(&self, block: &'static Block) -> &'static Block {
-        let ancestors =
-            std::iter::successors(Some(block), |half| self.parents.get(&half.key()).copied());
-        ancestors.last().unwrap_or(block)
+        (self.parents.get(&block.key())).map_or(block, |[_, whole]| whole)
     }
 
     pub(super) fn label(&self, block: &'static Block) -> Option<&Arc<str>> {
@@ -379,7 +393,7 @@ impl State {
     /// Hands a half's uses to its parent, and returns that if it has no half left.
     #[cold]
     fn rejoin(&mut self, half: &'static Block) -> Option<&'static Block> {
-        let parent = self.parents.remove(&half.key())?;
+        let [parent, _] = self.parents.remove(&half.key())?;
         parent.uses.inherit(&half.uses);
         self.retire(half);
         (parent.halves.fetch_sub(1, Relaxed) == 1).then_some(parent)

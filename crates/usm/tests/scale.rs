@@ -1,0 +1,93 @@
+//! Many blocks and many queues, on `native`. No test looks at a clock: one whose steps cost more
+//! with each block would take many minutes.
+
+use std::time::Duration;
+
+use usm::backend::{Backend, Found};
+use usm::{Device, DeviceBuffer, Kind, Queue, Result};
+
+const BLOCKS: usize = 60_000;
+
+/// A device with pools of its own.
+fn device() -> Result<Device> {
+    match usm::native::Native.open()?.pop() {
+        Some(Found::Usable(raw)) => Device::from_raw(raw),
+        _ => panic!("native has a device"),
+    }
+}
+
+/// Blocks of 1 KiB with gaps between them. Every gap is aligned to 1 KiB, and every other to 4 KiB.
+fn comb(queue: &Queue) -> Result<Vec<DeviceBuffer<u8>>> {
+    let blocks = (0..BLOCKS).map(|_| queue.alloc_aligned(1024, 1024));
+    let mut blocks = blocks.collect::<Result<Vec<DeviceBuffer<u8>>>>()?;
+    blocks.retain(|block| block.as_ptr().addr() % 2048 != 0);
+    Ok(blocks)
+}
+
+#[test]
+fn aligned_blocks_refill_their_gaps() -> Result<()> {
+    let queue = device()?.queue()?;
+    let mut blocks = comb(&queue)?;
+    let reserved = || queue.device().stats(Kind::Device).reserved_bytes;
+    let before = reserved();
+    while blocks.len() < BLOCKS {
+        blocks.push(queue.alloc_aligned(1024, 1024)?);
+    }
+    assert_eq!(reserved(), before);
+    Ok(())
+}
+
+#[test]
+fn gaps_that_do_not_fit_are_passed_over() -> Result<()> {
+    let queue = device()?.queue()?;
+    let _comb = comb(&queue)?;
+    let blocks = (0..BLOCKS / 4).map(|_| queue.alloc_aligned(1024, 4096));
+    let blocks = blocks.collect::<Result<Vec<DeviceBuffer<u8>>>>()?;
+    assert!(blocks.iter().all(|it| it.as_ptr().addr() % 4096 == 0));
+    Ok(())
+}
+
+#[test]
+fn the_parts_of_a_buffer_find_its_label() -> Result<()> {
+    let mut rest: DeviceBuffer<u8> = device()?.queue()?.alloc(BLOCKS)?;
+    rest.set_label("cache");
+    while !rest.is_empty() {
+        let part;
+        (part, rest) = rest.split_at(1)?;
+        assert_eq!(part.label().as_deref(), Some("cache"));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_graph_follows_its_buffer_through_many_splits() -> Result<()> {
+    let queue = device()?.queue()?;
+    let mut rest: DeviceBuffer<u8> = queue.alloc_zeroed(BLOCKS)?;
+    let (graph, ()) = queue.capture(|| queue.fill(&mut rest, 7))?;
+    while rest.len() > 1 {
+        rest = rest.split_at(1)?.1;
+    }
+    // SAFETY: nothing else uses the buffer.
+    unsafe { queue.replay(&graph) }?;
+    drop(graph);
+    assert_eq!(queue.to_vec(&rest)?, [7]);
+    Ok(())
+}
+
+#[test]
+fn a_queue_is_not_held_up_however_many_others_are() -> Result<()> {
+    let device = device()?;
+    let (home, late) = (device.queue()?, device.queue()?);
+    let mut stalls = Vec::new();
+    let others = std::iter::repeat_with(|| device.queue()).take(100);
+    for queue in others.chain([Ok(home.clone())]) {
+        let queue = queue?;
+        stalls.push(queue.stall(Duration::from_secs(10))?);
+        let mut buffer: DeviceBuffer<u8> = home.alloc(1 << 20)?;
+        queue.fill(&mut buffer, 1)?;
+    }
+    late.fill(&mut late.alloc::<u8, usm::kind::Device>(1 << 20)?, 2)?;
+    late.finish()?;
+    assert!(stalls.iter().all(usm::Stall::is_holding));
+    Ok(())
+}
