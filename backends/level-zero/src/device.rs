@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::Arc;
 
 use level_zero_sys::*;
 use usm_core::{
@@ -16,22 +16,18 @@ use crate::memory::Memory;
 use crate::platform::Platform;
 use crate::queue::List;
 
-/// The longest fill pattern that we pass on. Compute engines report no limit at all.
-const MAX_PATTERN: usize = 128;
-
 pub(crate) struct ZeDevice {
     pub(crate) platform: &'static Platform,
     pub(crate) handle: Raw<_ze_device_handle_t>,
     pub(crate) info: DeviceInfo,
-    engines: Engines,
+    /// Those of the queue group that copies and runs kernels. There is at least one.
+    engines: Vec<Arc<Engine>>,
 }
 
-/// The queue group that copies and runs kernels.
-struct Engines {
-    ordinal: u32,
-    count: u32,
-    /// Queues take the engines in turn.
-    next: AtomicU32,
+/// One of a device's command streamers. The device and each list that runs on it hold a reference.
+pub(crate) struct Engine {
+    pub(crate) group: u32,
+    pub(crate) index: u32,
 }
 
 /// Appends the root devices of `driver`, which came from `zeDriverGet`, to `found`.
@@ -82,7 +78,7 @@ fn describe(
     platform: &Platform,
     device: ze_device_handle_t,
     info: &mut DeviceInfo,
-) -> Result<Engines> {
+) -> Result<Vec<Arc<Engine>>> {
     use ze_command_queue_group_property_flag_t as Flag;
 
     let api = platform.api;
@@ -112,14 +108,18 @@ fn describe(
         .ok_or_else(|| {
             Error::Unsupported("none of its engines copies, fills and runs kernels".into())
         })?;
-    info.max_fill_pattern = 1 << group.maxMemoryFillPatternSize.min(MAX_PATTERN).ilog2();
+    // For most fills with a longer one, Intel's driver makes an allocation that it keeps until the
+    // list is destroyed.
+    info.max_fill_pattern = 1;
     info.details.max_queues = Some(group.numQueues);
     info::describe_execution(api, device, info)?;
-    Ok(Engines {
-        ordinal,
-        count: group.numQueues,
-        next: AtomicU32::new(0),
-    })
+    let engine = |index| {
+        Arc::new(Engine {
+            group: ordinal,
+            index,
+        })
+    };
+    Ok((0..group.numQueues).map(engine).collect())
 }
 
 fn can_access(api: &Api, device: ze_device_handle_t, peer: ze_device_handle_t) -> bool {
@@ -129,7 +129,7 @@ fn can_access(api: &Api, device: ze_device_handle_t, peer: ze_device_handle_t) -
 }
 
 // SAFETY: a platform's devices have one context, in which host memory and events serve them all.
-// Peers and the pattern limit are the driver's own answers, and peer access needs no enabling.
+// The peers are the driver's own answer, and peer access needs no enabling.
 unsafe impl Device for ZeDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
@@ -179,16 +179,14 @@ unsafe impl Device for ZeDevice {
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {
-        let Engines {
-            ordinal,
-            count,
-            next,
-        } = &self.engines;
-        let index = next.fetch_add(1, Relaxed) % count;
-        Ok(Box::new(List::new(self, *ordinal, index)?))
+        let least_used = self.engines.iter().min_by_key(|it| Arc::strong_count(it));
+        let engine = least_used.unwrap_or(&self.engines[0]);
+        Ok(Box::new(List::new(self, engine.clone())?))
     }
 
     fn trim(&self) {
+        // In this order, since an event keeps the gate that it awaited.
         self.platform.events.trim();
+        self.platform.gates.trim();
     }
 }

@@ -209,13 +209,15 @@ pub(crate) struct Event {
 }
 
 impl Event {
-    /// The next event on `timeline`. It keeps `awaited` from being reused until it is done.
+    /// The next event on `timeline`, from one of the platform's stocks. It keeps `awaited` from
+    /// being reused until it is done.
     pub(crate) fn new(
-        platform: &'static Platform,
+        platform: &Platform,
+        home: &'static Events,
         timeline: &mut Timeline,
         awaited: Option<Arc<dyn Fence>>,
     ) -> Result<Self> {
-        let slot = platform.events.take(platform)?;
+        let slot = home.take(platform)?;
         timeline.issued += 1;
         let signal = Signal {
             slot,
@@ -225,7 +227,7 @@ impl Event {
         };
         Ok(Self {
             signal: ManuallyDrop::new(signal),
-            home: &platform.events,
+            home,
         })
     }
 
@@ -260,6 +262,13 @@ unsafe impl Fence for Event {
 
 /// Signals an event from the host when dropped.
 pub(crate) struct HostSignal(pub(crate) Arc<Event>);
+
+impl HostSignal {
+    pub(crate) fn new(platform: &'static Platform) -> Result<Self> {
+        let event = Event::new(platform, &platform.gates, &mut Timeline::default(), None)?;
+        Ok(Self(Arc::new(event)))
+    }
+}
 
 impl Drop for HostSignal {
     fn drop(&mut self) {

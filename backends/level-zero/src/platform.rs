@@ -18,7 +18,11 @@ pub(crate) struct Platform {
     pub(crate) api_version: u32,
     pub(crate) driver_version: u32,
     pub(crate) extensions: Vec<String>,
+    /// Those that lists signal.
     pub(crate) events: Events,
+    /// Those that the host signals. Once an in-order list has signalled an event, Intel's driver
+    /// ties it to a counter for good: the host cannot signal it, and no list waits for that.
+    pub(crate) gates: Events,
     driver: Raw<_ze_driver_handle_t>,
     /// Null until it is first needed.
     context: Mutex<Raw<_ze_context_handle_t>>,
@@ -44,6 +48,7 @@ impl Platform {
             driver_version: properties.driverVersion,
             extensions: extensions.iter().map(|it| text(&it.name)).collect(),
             events: Events::default(),
+            gates: Events::default(),
             driver: Raw(driver),
             context: Mutex::new(Raw(null_mut())),
         })

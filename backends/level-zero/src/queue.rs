@@ -12,7 +12,8 @@ use usm_core::{
     SharedMemory,
 };
 
-use crate::device::ZeDevice;
+use crate::NAME;
+use crate::device::{Engine, ZeDevice};
 use crate::driver::{Raw, call, tagged, warn};
 use crate::event::{Event, HostSignal, Timeline};
 use crate::kernel::ZeKernel;
@@ -22,9 +23,13 @@ pub(crate) struct List {
     platform: &'static Platform,
     device: Raw<_ze_device_handle_t>,
     handle: Raw<_ze_command_list_handle_t>,
+    engine: Arc<Engine>,
     timeline: Timeline,
     /// The driver orders the commands.
     in_order: bool,
+    /// The list has waited for a gate. Until an in-order one has waited for something, Intel's
+    /// driver makes small copies on the calling thread, once all earlier commands have ended.
+    has_waited: bool,
     /// The last command may have no barrier behind it.
     exposed: bool,
     /// A borrower may append commands between ours.
@@ -34,16 +39,16 @@ pub(crate) struct List {
 }
 
 impl List {
-    /// A list on engine `index` of the queue group `ordinal`.
-    pub(crate) fn new(owner: &ZeDevice, ordinal: u32, index: u32) -> Result<Self> {
+    /// A list on one of the device's engines.
+    pub(crate) fn new(owner: &ZeDevice, engine: Arc<Engine>) -> Result<Self> {
         let (platform, device) = (owner.platform, owner.handle.0);
         let context = platform.context()?;
         let in_order = platform.api_version >= ZE_API_VERSION_1_7;
         let desc = tagged!(
             ze_command_queue_desc_t,
             ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC,
-            ordinal: ordinal,
-            index: index,
+            ordinal: engine.group,
+            index: engine.index,
             flags: if in_order { ZE_COMMAND_QUEUE_FLAG_IN_ORDER } else { 0 },
             mode: ze_command_queue_mode_t::ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS,
         );
@@ -59,12 +64,27 @@ impl List {
             platform,
             device: Raw(device),
             handle: Raw(handle),
+            engine,
             timeline: Timeline::default(),
             in_order,
+            has_waited: false,
             exposed: false,
             lent: false,
             takes_hints: owner.info.shared_memory == SharedMemory::Migrating,
         })
+    }
+
+    fn next_event(&mut self, awaited: Option<Arc<dyn Fence>>) -> Result<Event> {
+        let platform = self.platform;
+        Event::new(platform, &platform.events, &mut self.timeline, awaited)
+    }
+
+    /// Holds later commands back until the result is dropped.
+    fn hold(&mut self) -> Result<HostSignal> {
+        let gate = HostSignal::new(self.platform)?;
+        self.wait(&(gate.0.clone() as _))?;
+        self.has_waited = true;
+        Ok(gate)
     }
 
     /// Holds later commands back for `awaited`, or with none for all earlier commands.
@@ -132,6 +152,9 @@ unsafe impl Queue for List {
     }
 
     unsafe fn copy(&mut self, src: Address, dst: Address, bytes: usize) -> Result<()> {
+        if self.in_order && !self.has_waited {
+            drop(self.hold()?);
+        }
         let (src, dst) = (src.ptr.cast(), dst.ptr.cast());
         // SAFETY: the caller vouches for both ranges.
         self.append(|api, list| unsafe {
@@ -208,7 +231,7 @@ unsafe impl Queue for List {
     }
 
     fn record(&mut self) -> Result<Arc<dyn Fence>> {
-        let event = Event::new(self.platform, &mut self.timeline, None)?;
+        let event = self.next_event(None)?;
         self.barrier(Some(&event), None)?;
         self.exposed = self.lent;
         Ok(Arc::new(event))
@@ -221,14 +244,17 @@ unsafe impl Queue for List {
             )
         })?;
         self.follow_earlier()?;
-        let passed = Event::new(self.platform, &mut self.timeline, Some(fence.clone()))?;
+        let passed = self.next_event(Some(fence.clone()))?;
         self.barrier(Some(&passed), Some(awaited))
     }
 
     fn stall(&mut self) -> Result<Gate> {
-        let event = Event::new(self.platform, &mut Timeline::default(), None)?;
-        let gate = HostSignal(Arc::new(event));
-        self.wait(&(gate.0.clone() as _))?;
-        Ok(Box::new(gate))
+        // An engine runs its lists' commands as one sequence.
+        if Arc::strong_count(&self.engine) > 2 {
+            return Err(Error::Unsupported(format!(
+                "{NAME}: a stall would hold up the other queues on this engine; use fewer queues"
+            )));
+        }
+        Ok(Box::new(self.hold()?))
     }
 }

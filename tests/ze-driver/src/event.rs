@@ -25,6 +25,8 @@ pub(crate) struct Event {
     pub(crate) is_signalled: bool,
     /// An unfinished command will signal it.
     pub(crate) is_promised: bool,
+    /// An in-order list has signalled it, which in Intel's driver no reset undoes.
+    pub(crate) is_counted: bool,
     /// Unfinished commands and host threads that wait on it.
     pub(crate) waiters: usize,
 }
@@ -113,6 +115,7 @@ pub(crate) extern "C" fn create(pool: Id, desc: &ze_event_desc_t, out: &mut Id) 
         has_host_scope: desc.signal & ze_event_scope_flag_t::ZE_EVENT_SCOPE_FLAG_HOST.0 != 0,
         is_signalled: false,
         is_promised: false,
+        is_counted: false,
         waiters: 0,
     });
     SUCCESS
@@ -130,6 +133,10 @@ pub(crate) extern "C" fn signal(event: Id) -> ze_result_t {
     let state = &mut *lock();
     let event = state.event_for_host(event);
     event.require_fresh();
+    require!(
+        !event.is_counted,
+        "the host signals an event that an in-order list has signalled"
+    );
     event.is_signalled = true;
     SIGNALLED.notify_all();
     SUCCESS

@@ -1,9 +1,11 @@
 //! A Level Zero driver for tests, which the real loader loads through `ZE_ENABLE_ALT_DRIVERS`.
 //!
 //! It does the least that the specification promises. Work starts late, on a thread of each list,
-//! and commands that nothing orders run last first. What the specification forbids prints
-//! `ze-driver: ...` and aborts the process. Memory is a CPU OpenCL runtime's SVM, and that
-//! runtime runs the kernels. The `machine` module lists the drivers and devices.
+//! and commands that nothing orders run last first. What the specification forbids, or Intel's
+//! driver is known to mishandle, prints `ze-driver: ...` and aborts the process. Memory is a CPU
+//! OpenCL runtime's SVM, and that runtime runs the kernels.
+//!
+//! The `machine` module lists the drivers and devices.
 //!
 //! The entry points take references and `Id`s where C has pointers and handles. The validation
 //! layer refuses null pointers before they get here.

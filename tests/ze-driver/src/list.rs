@@ -20,6 +20,8 @@ pub(crate) struct List {
     pub(crate) running: Option<usize>,
     pub(crate) device: &'static Device,
     max_pattern: usize,
+    /// One of its commands has waited for an event.
+    has_waited: bool,
     /// A thread is inside a call on it.
     is_entered: bool,
 }
@@ -52,6 +54,7 @@ pub(crate) extern "C" fn create(
         running: None,
         device,
         max_pattern: device.max_pattern(group),
+        has_waited: false,
         is_entered: false,
     });
     SUCCESS
@@ -87,7 +90,10 @@ pub(crate) fn append(
 
     let state = &mut *lock();
     let &mut List {
-        context, device, ..
+        context,
+        device,
+        is_in_order,
+        ..
     } = state.lists.get(id);
     for (range, _) in command.action.accesses() {
         let allocation = state.reach(range, context, device);
@@ -105,8 +111,15 @@ pub(crate) fn append(
         let event = state.event_for(signal, context, device);
         event.require_fresh();
         event.is_promised = true;
+        event.is_counted |= is_in_order;
     }
     let list = state.lists.get(id);
+    list.has_waited |= count > 0;
+    let may_block = is_in_order && !list.has_waited && !list.commands.is_empty();
+    require!(
+        !(may_block && matches!(command.action, Action::Copy { .. })),
+        "Intel's driver may block in a copy on a busy in-order list that has never waited"
+    );
     if list.commands.is_empty() {
         engine::start(id);
     } else if !list.is_in_order {

@@ -14,7 +14,7 @@ pub(crate) const MAX_ALLOCATION: usize = 2 << 30;
 pub(crate) const MAX_GROUP: u32 = 256;
 pub(crate) const LOCAL_MEMORY: u32 = 32 << 10;
 /// Engines in each queue group.
-pub(crate) const ENGINES: u32 = 2;
+pub(crate) const ENGINES: u32 = 64;
 
 #[derive(PartialEq)]
 pub(crate) struct Driver {

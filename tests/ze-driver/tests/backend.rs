@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 
 use level_zero_sys::{Api, LOADER, ze_result_t};
 use usm_core::{
-    Address, Advice, Allocation, Backend, Device, Found, Handle, Kind, Location, Queue, Request,
-    SharedMemory,
+    Address, Advice, Allocation, Backend, Device, Error, Found, Handle, Kind, Location, Queue,
+    Request, SharedMemory,
 };
 use usm_level_zero::LevelZero;
 
@@ -105,14 +105,13 @@ fn devices_of_two_drivers_are_described() {
                 info.platform,
                 &info.peers[..],
                 info.shared_memory,
-                info.max_fill_pattern,
             )
         });
         let expected = [
-            (0, 0, &[1][..], SharedMemory::Migrating, 128),
-            (1, 0, &[0], SharedMemory::Migrating, 128),
-            (2, 1, &[], SharedMemory::Pinned, 4),
-            (3, 1, &[], SharedMemory::Unified, 4),
+            (0, 0, &[1][..], SharedMemory::Migrating),
+            (1, 0, &[0], SharedMemory::Migrating),
+            (2, 1, &[], SharedMemory::Pinned),
+            (3, 1, &[], SharedMemory::Unified),
         ];
         assert_eq!(summary.collect::<Vec<_>>(), expected);
         let contexts: Vec<_> = devices.iter().map(|it| it.context().unwrap()).collect();
@@ -212,6 +211,22 @@ fn a_fence_outlives_its_queue_and_a_trim() {
         other.wait(&early).unwrap();
         other.record().unwrap().wait().unwrap();
         assert_eq!(early.is_done(), Ok(true));
+    });
+}
+
+#[test]
+fn a_queue_that_shares_its_engine_is_not_stalled() {
+    with_devices(|devices| {
+        let engines = devices[0].info().details.max_queues.unwrap();
+        let mut queues = Vec::from_iter((0..=engines).map(|_| devices[0].queue().unwrap()));
+        assert!(matches!(queues[0].stall(), Err(Error::Unsupported(_))));
+        // The first engine is left with one queue, and the next queue gets the idle second one.
+        queues.drain(..2);
+        queues.push(devices[0].queue().unwrap());
+        for queue in &mut queues {
+            drop(queue.stall().unwrap());
+            queue.record().unwrap().wait().unwrap();
+        }
     });
 }
 
