@@ -178,9 +178,10 @@ fn order_carries_through_a_third_queue(rig: &Rig) -> Checked {
 
 fn reads_overlap(rig: &Rig) -> Checked {
     each_buffer(rig, |a, b, x, mut out| {
-        let mut late = filled(a, Kind::Device, LEN, 0)?;
+        let mut late = filled(a, Kind::Device, KIB, 0)?;
         let stall = Stall::long(a)?;
-        a.copy(&x, &mut late)?;
+        // A long copy would wait on a copy engine, which HIP's streams share.
+        a.copy(x.span(..KIB)?, &mut late)?;
         b.copy(&x, &mut out)?;
         is_all(b, &out, 1)?;
         stall.was_not_awaited()
