@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use usm_core::{DeviceInfo, Grain, Handle, Result, VirtualMemory};
 
-use crate::{Graphs, Launcher, Outcome};
+use crate::{Failure, Graphs, Launcher, NO_SYMBOL, Outcome};
 
 /// The driver's own number for a device. It counts unusable devices too.
 pub type Ordinal = c_int;
@@ -105,6 +105,10 @@ pub unsafe trait Driver: Graphs + Launcher + Send + Sync + 'static {
 
     /// Whether [`fill`](Self::fill) of pinned memory waits for the stream.
     const PINNED_FILL_BLOCKS: bool;
+
+    /// Whether [`query`](Self::query) reads the stream that the event was recorded on, which must
+    /// then be neither destroyed nor capturing.
+    const EVENTS_CONSULT_STREAM: bool;
 
     /// The device's virtual memory, if `usm` should use it. This makes no context.
     fn virtual_memory(&'static self, _device: Ordinal) -> Option<Box<dyn PeerMemory>> {
@@ -259,12 +263,18 @@ pub unsafe trait Driver: Graphs + Launcher + Send + Sync + 'static {
     /// The event is live.
     unsafe fn query(&self, event: Handle) -> Outcome;
 
-    /// `cuEventSynchronize`, which does not hold up other threads' calls on the event.
+    /// `cuEventSynchronize`, which does not hold up other threads' calls on the event. Events that
+    /// [consult their stream](Self::EVENTS_CONSULT_STREAM) are polled instead.
     ///
     /// # Safety
     ///
     /// The event is live.
-    unsafe fn synchronize(&self, event: Handle) -> Outcome;
+    unsafe fn synchronize(&self, _event: Handle) -> Outcome {
+        Err(Failure {
+            call: "cuEventSynchronize",
+            code: NO_SYMBOL,
+        })
+    }
 }
 
 /// The value that `call` writes through its argument.

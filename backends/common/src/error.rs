@@ -6,6 +6,8 @@ use crate::Driver;
 
 /// The status of a call for which memory or addresses have run out.
 pub const OUT_OF_MEMORY: i32 = 2;
+/// The status of a call that the driver lacks.
+pub const NO_SYMBOL: i32 = 302;
 /// The status of a query on work that has not ended.
 pub const NOT_READY: i32 = 600;
 pub(crate) const PEER_ACCESS_ALREADY_ENABLED: i32 = 704;
@@ -59,7 +61,7 @@ impl Failure {
             701 => {
                 "the kernel needs too many registers for a group of this size: use a smaller one"
             }
-            302 => "the library lacks this function: update it",
+            NO_SYMBOL => "the library lacks this function: update it",
             709 => "other code has reset the device: do not reset one that usm uses",
             711 => "the GPU has all the peers it can have: use fewer GPUs in one process",
             900..=908 => {

@@ -12,10 +12,6 @@ use crate::{Driver, Outcome};
 ///
 /// As for [`Driver`].
 pub unsafe trait Graphs {
-    /// Whether capturing a stream makes its earlier events unusable until the capture ends. A queue
-    /// then has a second stream for captures, on which no event is ever recorded.
-    const CAPTURE_SPOILS_EVENTS: bool;
-
     /// `cuStreamBeginCapture`, in the relaxed mode. In the others, allocating or asking about an
     /// unrelated event would ruin the capture.
     ///

@@ -21,6 +21,6 @@ pub use device::devices;
 pub use driver::{
     Attribute, CPU, Context, Driver, HostFn, Ordinal, Pattern, PeerMemory, output, text,
 };
-pub use error::{Failure, NOT_READY, OUT_OF_MEMORY, Outcome, check, tolerate};
+pub use error::{Failure, NO_SYMBOL, NOT_READY, OUT_OF_MEMORY, Outcome, check, tolerate};
 pub use graph::Graphs;
 pub use kernel::Launcher;

@@ -8,7 +8,7 @@ use usm_core::{
 };
 
 use crate::device::Bound;
-use crate::fence::Event;
+use crate::fence::{Event, Origin};
 use crate::graph::Executable;
 use crate::host::HostWork;
 use crate::kernel::Function;
@@ -29,8 +29,10 @@ pub(crate) struct Stream<D: Driver> {
     is_wrapped: bool,
     /// No call blocks then, and a host function's work would be gone after the first replay.
     is_capturing: bool,
-    /// It changes places with `handle` for a capture: see [`Graphs::CAPTURE_SPOILS_EVENTS`](crate::Graphs).
+    /// Where [events consult their stream](Driver::EVENTS_CONSULT_STREAM), this one has none, and
+    /// changes places with `handle` for a capture.
     spare: Option<Handle>,
+    origin: Option<Arc<Origin>>,
 }
 
 // SAFETY: a stream may be used from any thread.
@@ -38,14 +40,18 @@ unsafe impl<D: Driver> Send for Stream<D> {}
 
 impl<D: Driver> Stream<D> {
     pub(crate) fn new(bound: Bound<D>) -> Result<Self> {
-        let handle = bound.call(D::create_stream)?;
-        Ok(Self {
+        Ok(Self::over(bound, bound.call(D::create_stream)?, false))
+    }
+
+    fn over(bound: Bound<D>, handle: Handle, is_wrapped: bool) -> Self {
+        Self {
             bound,
             handle,
-            is_wrapped: false,
+            is_wrapped,
             is_capturing: false,
             spare: None,
-        })
+            origin: D::EVENTS_CONSULT_STREAM.then(Arc::default),
+        }
     }
 
     /// # Safety
@@ -71,13 +77,7 @@ impl<D: Driver> Stream<D> {
             _ if bound.call(owns)? => stream,
             _ => return refuse("a stream from outside this device's primary context"),
         };
-        Ok(Self {
-            bound,
-            handle,
-            is_wrapped: true,
-            is_capturing: false,
-            spare: None,
-        })
+        Ok(Self::over(bound, handle, true))
     }
 
     /// Has a host function do the work, where the driver would block to do it on this thread.
@@ -110,6 +110,14 @@ impl<D: Driver> Stream<D> {
 
 impl<D: Driver> Drop for Stream<D> {
     fn drop(&mut self) {
+        match self.origin.take() {
+            // SAFETY: a wrapped stream outlives this, and nobody captures it until then.
+            Some(origin) if self.is_wrapped => unsafe {
+                origin.leave_busy(self.bound, self.handle)
+            },
+            Some(origin) => origin.leave_idle(),
+            None => {}
+        }
         if self.is_wrapped {
             return;
         }
@@ -202,7 +210,7 @@ unsafe impl<D: Driver> Queue for Stream<D> {
     }
 
     fn record(&mut self) -> Result<Arc<dyn Fence>> {
-        let event = Event::take(self.bound)?;
+        let event = Event::take(self.bound, self.origin.clone())?;
         // SAFETY: both are ours, and of one context.
         let record = |driver: &D| unsafe { driver.record(self.handle, event.handle) };
         self.bound.submit(record)?;
@@ -227,7 +235,7 @@ unsafe impl<D: Driver> Queue for Stream<D> {
     }
 
     fn begin_capture(&mut self) -> Result<()> {
-        if D::CAPTURE_SPOILS_EVENTS && self.spare.is_none() {
+        if D::EVENTS_CONSULT_STREAM && self.spare.is_none() {
             if self.is_wrapped {
                 return Err(Error::Unsupported(format!(
                     "{} cannot capture a wrapped stream: capture a queue of usm's own",

@@ -46,6 +46,7 @@ unsafe impl Driver for Libcuda {
     const NAME: &'static str = crate::NAME;
     const COPIES_MANAGED_AS_PINNED: bool = false;
     const PINNED_FILL_BLOCKS: bool = false;
+    const EVENTS_CONSULT_STREAM: bool = false;
 
     fn virtual_memory(&'static self, device: Ordinal) -> Option<Box<dyn PeerMemory>> {
         crate::pages::open(self, device)

@@ -4,14 +4,12 @@ use std::ffi::c_int;
 
 use libloading::Library;
 use usm_core::Handle;
-use usm_cuda_common::{Failure, Graphs, Outcome, check, output};
+use usm_cuda_common::{Failure, Graphs, NO_SYMBOL, Outcome, check, output};
 
 use crate::library::{Libcuda, function};
 
 /// `CU_STREAM_CAPTURE_MODE_RELAXED`.
 const RELAXED: c_int = 2;
-/// `CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND`.
-const NO_SYMBOL: c_int = 302;
 
 /// The calls of graphs, which a driver has all or none of.
 pub(crate) struct Calls {
@@ -50,8 +48,6 @@ impl Libcuda {
 
 // SAFETY: these are the calls themselves.
 unsafe impl Graphs for Libcuda {
-    const CAPTURE_SPOILS_EVENTS: bool = false;
-
     unsafe fn begin_capture(&self, stream: Handle) -> Outcome {
         // SAFETY: the caller vouched for the stream.
         let code = unsafe { (self.graphs()?.begin)(stream, RELAXED) };

@@ -1,12 +1,9 @@
 //! The shared calls, on HIP, where a thread has a current device in place of a current context.
 
 use std::ffi::{c_int, c_void};
-use std::time::{Duration, Instant};
 
 use usm_core::{DeviceInfo, Grain, Handle};
-use usm_cuda_common::{
-    Attribute, Context, Driver, HostFn, NOT_READY, Ordinal, Outcome, Pattern, output,
-};
+use usm_cuda_common::{Attribute, Context, Driver, HostFn, Ordinal, Outcome, Pattern, output};
 use usm_hip_sys::{
     hipDeviceMallocDefault, hipDeviceMallocFinegrained, hipError_t, hipEventDisableTiming,
     hipHostMallocCoherent, hipHostMallocMapped, hipHostMallocNonCoherent, hipHostMallocPortable,
@@ -16,16 +13,12 @@ use usm_hip_sys::{
 
 use crate::library::Runtime;
 
-/// How long a waiting thread polls before it sleeps in between.
-const SPIN: Duration = Duration::from_millis(1);
-/// The longest sleep. Shorter waits sleep for a sixteenth of their length so far.
-const NAP: Duration = Duration::from_millis(1);
-
 // SAFETY: these are HIP's counterparts of the calls, and ROCm always has one address space.
 unsafe impl Driver for Runtime {
     const NAME: &'static str = crate::NAME;
     const COPIES_MANAGED_AS_PINNED: bool = true;
     const PINNED_FILL_BLOCKS: bool = true;
+    const EVENTS_CONSULT_STREAM: bool = true;
 
     fn status_name(&self, code: i32) -> Option<String> {
         hipError_t(code.cast_unsigned()).name().map(String::from)
@@ -216,21 +209,5 @@ unsafe impl Driver for Runtime {
     unsafe fn query(&self, event: Handle) -> Outcome {
         // SAFETY: the caller vouched for the event.
         unsafe { call!(self.hipEventQuery(event.cast())) }
-    }
-
-    /// Polls: `hipEventSynchronize` keeps the event locked, against queries and streams' waits too.
-    unsafe fn synchronize(&self, event: Handle) -> Outcome {
-        let start = Instant::now();
-        loop {
-            // SAFETY: the caller vouched for the event.
-            match unsafe { self.query(event) } {
-                Err(failure) if failure.code == NOT_READY => {}
-                outcome => return outcome,
-            }
-            match start.elapsed() {
-                waited if waited < SPIN => std::thread::yield_now(),
-                waited => std::thread::sleep(NAP.min(waited / 16)),
-            }
-        }
     }
 }

@@ -8,8 +8,6 @@ use crate::library::Runtime;
 
 // SAFETY: these are HIP's counterparts of the calls.
 unsafe impl Graphs for Runtime {
-    const CAPTURE_SPOILS_EVENTS: bool = true;
-
     unsafe fn begin_capture(&self, stream: Handle) -> Outcome {
         let mode = hipStreamCaptureMode::hipStreamCaptureModeRelaxed;
         // SAFETY: the caller vouched for the stream.

@@ -11,7 +11,7 @@ use usm_core::{
     Address, Advice, Allocation, Backend, Device, Found, Grain, Kind, Location, Queue, Request,
 };
 use usm_hip::Hip;
-use usm_hip_sys::{Api, LIBRARIES, hipError_t};
+use usm_hip_sys::{Api, LIBRARIES, hipError_t, hipStreamCaptureMode};
 
 const BYTES: usize = 4 << 20;
 
@@ -181,6 +181,39 @@ fn a_fence_answers_while_another_thread_waits_for_it() {
     });
     waiter.unwrap().join().unwrap().unwrap();
     other.record().unwrap().wait().unwrap();
+}
+
+/// A capture shows whether HIP looks at the stream, which it would also do after its destruction.
+#[test]
+fn a_fence_leaves_a_stream_alone_once_its_wrapper_is_dropped() {
+    let (devices, api) = (devices(), api());
+    let mut owner = devices[0].queue().unwrap();
+    let stream = owner.handle().unwrap();
+    // SAFETY: the owner outlives the wrapper.
+    let mut wrapper = unsafe { devices[0].wrap_queue(stream) }.unwrap();
+    let gate = owner.stall().unwrap();
+    let fence = wrapper.record().unwrap();
+    drop(wrapper);
+
+    let (mode, mut graph) = (
+        hipStreamCaptureMode::hipStreamCaptureModeRelaxed,
+        std::ptr::null_mut(),
+    );
+    // SAFETY: the stream is live, and the graph is ours.
+    unsafe {
+        let status = api.hipStreamBeginCapture.unwrap()(stream.cast(), mode);
+        assert_eq!(status, hipError_t::hipSuccess);
+        assert_eq!(fence.is_done(), Ok(false));
+        drop(gate);
+        fence.wait().unwrap();
+        let status = api.hipStreamEndCapture.unwrap()(stream.cast(), &mut graph);
+        assert_eq!(status, hipError_t::hipSuccess);
+        api.hipGraphDestroy.unwrap()(graph);
+    }
+    let own = owner.record().unwrap();
+    own.wait().unwrap();
+    drop(owner);
+    assert_eq!((fence.is_done(), own.is_done()), (Ok(true), Ok(true)));
 }
 
 #[test]
