@@ -10,6 +10,10 @@ use crate::{Result, abi};
 /// Signals have a slot each in a page of this many. Other events are numbered after them.
 const SLOTS: u32 = 4096;
 
+/// On a driver without event ages, as this is, ROCr loses a wake-up now and then when two of its
+/// threads wait for one event, as they do when a queue is destroyed. After a time-out it looks again.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
 #[derive(Default)]
 struct Event {
     auto_reset: bool,
@@ -71,7 +75,7 @@ impl Events {
 
     /// Sleeps until one or `all` of the events are set. Returns false if the time runs out first.
     pub(crate) fn wait(&self, ids: &[u32], all: bool, timeout: Duration) -> Result<bool> {
-        let deadline = Instant::now() + timeout;
+        let deadline = Instant::now() + timeout.min(LONGEST_SLEEP);
         let mut events = self.events.lock();
         if !ids.iter().all(|id| events.contains_key(id)) {
             return Err(libc::EINVAL);
