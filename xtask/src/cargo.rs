@@ -74,7 +74,16 @@ pub(crate) fn build(args: &[&str]) -> Result<Vec<Artifact>> {
 
 /// Builds a package, and returns its program or its `cdylib`.
 pub(crate) fn product(package: &str) -> Result<PathBuf> {
-    let built = build(&["build", "--package", package])?;
+    last_built(package, &[])
+}
+
+/// Like [`product`], for a package whose only product is an example.
+pub(crate) fn example(package: &str) -> Result<PathBuf> {
+    last_built(package, &["--examples"])
+}
+
+fn last_built(package: &str, targets: &[&str]) -> Result<PathBuf> {
+    let built = build(&[&["build", "--package", package], targets].concat())?;
     let product = built.into_iter().rfind(|built| built.package == package);
     Ok(product
         .with_context(|| format!("{package} has no program or shared library"))?

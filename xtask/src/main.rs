@@ -3,6 +3,7 @@
 mod bench;
 mod cargo;
 mod job;
+mod package;
 mod runtimes;
 mod test;
 
@@ -36,6 +37,8 @@ enum Task {
     },
     /// Time usm beside its peers, fetching them if need be
     Bench(bench::Bench),
+    /// Package the crates, and use them from outside the checkout
+    Package,
     /// Regenerate the -sys crates from their pinned headers, and usm.h
     Bindings {
         /// Write nothing, and fail if a committed file differs
@@ -56,8 +59,9 @@ fn main() -> Result<ExitCode> {
             hand_over(setup.command(program).args(&command[1..]))
         }
         Task::Bench(bench) => bench.run(),
+        Task::Package => package::run().map(|()| ExitCode::SUCCESS),
         Task::Bindings { check } => {
-            let mut generator = Command::new(cargo::product("xtask-bindings")?);
+            let mut generator = Command::new(cargo::example("xtask-bindings")?);
             generator.current_dir(cargo::root());
             hand_over(generator.args(check.then_some("--check")))
         }

@@ -92,7 +92,7 @@ fn old_rocr() -> Result<PathBuf> {
 fn simulated(libraries: PathBuf, devices: &[&str]) -> Result<Setup> {
     Ok(Setup::on(devices.iter().copied())
         .libraries(libraries)
-        .env("LD_PRELOAD", cargo::product("usm-kfd-sim")?)
+        .env("LD_PRELOAD", cargo::example("usm-kfd-sim")?)
         .env(
             "USM_TEST_NO_KERNELS",
             "the simulator runs no GPU instructions",
