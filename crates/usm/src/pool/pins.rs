@@ -101,13 +101,13 @@ impl Pinned {
         }
     }
 
-    /// Gives the block to a new buffer, if its last one is gone and it is aligned. `len` is not 0,
+    /// Gives the block to a new buffer, if nothing else has it and it is aligned. `len` is not 0,
     /// and is at most the length that the block was allocated with.
     pub(crate) fn revive(&self, len: usize, align: usize) -> Option<Memory> {
         let Memory { block, arena } = *self.0;
         let mut state = arena.lock();
         let holds = state.pins.0.get_mut(&block.key())?;
-        if !holds.is_dropped || !block.address().is_multiple_of(align as u64) {
+        if !holds.is_dropped || holds.count > 1 || !block.address().is_multiple_of(align as u64) {
             return None;
         }
         holds.is_dropped = false;
