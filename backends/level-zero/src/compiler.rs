@@ -1,12 +1,12 @@
 //! Compiling OpenCL C to SPIR-V with Intel's offline compiler, which needs no GPU.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 
 use libloading::Library;
 use parking_lot::Mutex;
-use usm_core::{Error, Result};
+use usm_core::{DeviceInfo, Error, Result};
 
 use crate::NAME;
 
@@ -59,11 +59,33 @@ static OCLOC: LazyLock<Result<Mutex<(Invoke, Free)>>> = LazyLock::new(|| {
     })
 });
 
-pub(crate) fn compile(source: &CStr) -> Result<Vec<u8>> {
+/// The option that turns on the device's optional types. Told of no device, the compiler has none.
+fn extensions(device: &DeviceInfo) -> CString {
+    let names = |feature: &String| match &**feature {
+        "f16" => ",+cl_khr_fp16",
+        "f64" => ",+cl_khr_fp64,+__opencl_c_fp64",
+        "64-bit atomics" => ",+cl_khr_int64_base_atomics,+cl_khr_int64_extended_atomics",
+        _ => "",
+    };
+    let names = String::from_iter(device.details.features.iter().map(names));
+    CString::new(format!("-cl-ext=+cl_khr_byte_addressable_store{names}")).unwrap_or_default()
+}
+
+pub(crate) fn compile(device: &DeviceInfo, source: &CStr) -> Result<Vec<u8>> {
     let ocloc = OCLOC.as_ref().map_err(Error::clone)?.lock();
     let (invoke, free) = *ocloc;
-    let name = c"usm.cl";
-    let args = [c"ocloc", c"compile", c"-q", c"-spv_only", c"-file", name].map(CStr::as_ptr);
+    let (name, extensions) = (c"usm.cl", extensions(device));
+    let args = [
+        c"ocloc",
+        c"compile",
+        c"-q",
+        c"-spv_only",
+        c"-file",
+        name,
+        c"-internal_options",
+        &extensions,
+    ]
+    .map(CStr::as_ptr);
     let source = source.to_bytes_with_nul();
     let (mut count, mut contents, mut lengths, mut names) = (0, null_mut(), null_mut(), null_mut());
     let (mut spirv, mut log) = (None, Vec::new());

@@ -168,7 +168,7 @@ unsafe impl Device for ZeDevice {
     }
 
     fn compile(&self, source: &CStr) -> Result<Box<dyn Module>> {
-        let binary = crate::compiler::compile(source)?;
+        let binary = crate::compiler::compile(&self.info, source)?;
         // SAFETY: the compiler has just made it.
         unsafe { self.load(&binary) }
     }

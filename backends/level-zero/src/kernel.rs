@@ -92,6 +92,9 @@ impl ZeModule {
             .maxNumSubgroups
             .saturating_mul(kernel.maxSubgroupSize);
         let most = if own == 0 { u32::MAX } else { own };
+        let left = limits
+            .maxSharedLocalMemory
+            .saturating_sub(kernel.localMemSize);
         KernelInfo {
             parameters: Some(vec![Parameter::Unknown; kernel.numKernelArgs as usize]),
             max_group_size: most.min(limits.maxTotalGroupSize) as usize,
@@ -101,9 +104,8 @@ impl ZeModule {
                 limits.maxGroupCountZ,
             ],
             local_bytes: kernel.localMemSize as usize,
-            max_dynamic_local_bytes: limits
-                .maxSharedLocalMemory
-                .saturating_sub(kernel.localMemSize) as usize,
+            // Intel's driver rounds it up to whole KiB before it adds the fixed part.
+            max_dynamic_local_bytes: left as usize & !1023,
             scratch_bytes: kernel.privateMemSize as usize + kernel.spillMemSize as usize,
             registers: None,
         }

@@ -79,7 +79,8 @@ impl ClKernel {
             max_group_size: get(CL_KERNEL_WORK_GROUP_SIZE)?.to_size(),
             max_groups: [u32::MAX; 3],
             local_bytes,
-            max_dynamic_local_bytes: all_local.saturating_sub(local_bytes),
+            // Intel's GPU driver rounds it up to whole KiB before it adds the fixed part.
+            max_dynamic_local_bytes: all_local.saturating_sub(local_bytes) & !1023,
             scratch_bytes: get(CL_KERNEL_PRIVATE_MEM_SIZE)?.to_ulong() as usize,
             registers: None,
         };

@@ -276,7 +276,7 @@ pub(crate) extern "C" fn launch(
     let (mut local, mut reached) = (kernel.static_local(), Vec::new());
     for argument in &arguments {
         match *argument {
-            Argument::Local(bytes) => local += bytes,
+            Argument::Local(bytes) => local += bytes.next_multiple_of(1024),
             Argument::Pointer(at @ 1..) => reached.push(at..at + 1),
             _ => {}
         }

@@ -231,6 +231,24 @@ fn a_queue_that_shares_its_engine_is_not_stalled() {
 }
 
 #[test]
+fn kernels_may_use_the_types_that_the_device_has() {
+    with_devices(|devices| {
+        let double = c"__kernel void k(__global double* x) { x[0] *= 0.1; }";
+        assert!(
+            devices[0]
+                .compile(double)
+                .unwrap()
+                .kernel(c"k")
+                .unwrap()
+                .is_some()
+        );
+        let half = c"#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+            __kernel void k(__global half* x) { x[0] += x[1]; }";
+        assert!(matches!(devices[0].compile(half), Err(Error::Compile(_))));
+    });
+}
+
+#[test]
 fn hints_leave_shared_memory_as_it_is() {
     with_devices(|devices| {
         for device in devices {
