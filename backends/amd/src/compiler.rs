@@ -3,11 +3,10 @@
 use std::ffi::CStr;
 use std::sync::LazyLock;
 
+use usm_core::support::ROCM_DIR;
 use usm_core::{DeviceInfo, Error, Result};
 use usm_cuda_common::Compiler;
 
-/// Where AMD's packages put it. They do not always tell the dynamic linker.
-const INSTALL_DIR: &str = "/opt/rocm/lib";
 const LIBRARIES: &[&str] = if cfg!(windows) {
     &[
         "hiprtc0701.dll",
@@ -21,7 +20,7 @@ const LIBRARIES: &[&str] = if cfg!(windows) {
 
 static HIPRTC: LazyLock<Result<Compiler, String>> =
     // SAFETY: a library of such a name is hiprtc.
-    LazyLock::new(|| unsafe { Compiler::open("hiprtc", LIBRARIES, INSTALL_DIR) });
+    LazyLock::new(|| unsafe { Compiler::open("hiprtc", LIBRARIES, ROCM_DIR) });
 
 /// A code object for the device's instruction set, whatever its ECC and XNACK modes.
 pub fn compile(device: &DeviceInfo, source: &CStr) -> Result<Vec<u8>> {

@@ -1,10 +1,10 @@
 //! NVRTC and hiprtc, whose calls differ only in their prefix.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::path::Path;
 use std::ptr::{null, null_mut};
 
 use libloading::Library;
+use usm_core::support::open_library;
 use usm_core::{Error, Result};
 
 type Program = *mut c_void;
@@ -29,22 +29,11 @@ impl Compiler {
         install_dir: &str,
     ) -> Result<Self, String> {
         // SAFETY: the caller vouched for the library, whose initialisers have no preconditions.
-        let open = |path: &Path| unsafe { Library::new(path) };
-        let mut causes = Vec::new();
-        for name in names {
-            let installed = |error| open(&Path::new(install_dir).join(name)).map_err(|_| error);
-            match open(name.as_ref()).or_else(installed) {
-                Ok(library) => {
-                    let library = Box::leak(Box::new(library));
-                    return Ok(Self { library, prefix });
-                }
-                Err(error) => {
-                    let cause = std::error::Error::source(&error).unwrap_or(&error);
-                    causes.push(cause.to_string());
-                }
-            }
-        }
-        Err(causes.join("; "))
+        let library = open_library(names, Some(install_dir), |path| unsafe {
+            Library::new(path)
+        })?;
+        let library = Box::leak(Box::new(library));
+        Ok(Self { library, prefix })
     }
 
     /// The function whose name is the prefix and then `name`.

@@ -1,6 +1,6 @@
 //! The calls that each driver provides.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 use usm_core::{DeviceInfo, Grain, Handle, Result, VirtualMemory};
@@ -288,14 +288,4 @@ pub unsafe fn output<T>(call: impl FnOnce(*mut T) -> Outcome) -> Outcome<T> {
     call(value.as_mut_ptr())?;
     // SAFETY: the caller vouched for the value, whether or not it was written.
     Ok(unsafe { value.assume_init() })
-}
-
-/// A driver's string, up to its terminator or, if it lost that, the end of its buffer.
-pub fn text(buffer: &[c_char]) -> String {
-    let bytes: Vec<u8> = buffer
-        .iter()
-        .flat_map(|c| c.to_ne_bytes())
-        .take_while(|&byte| byte != 0)
-        .collect();
-    String::from_utf8_lossy(&bytes).into_owned()
 }

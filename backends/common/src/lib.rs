@@ -18,9 +18,7 @@ mod stall;
 
 pub use compiler::Compiler;
 pub use device::devices;
-pub use driver::{
-    Attribute, CPU, Context, Driver, HostFn, Ordinal, Pattern, PeerMemory, output, text,
-};
+pub use driver::{Attribute, CPU, Context, Driver, HostFn, Ordinal, Pattern, PeerMemory, output};
 pub use error::{Failure, NO_SYMBOL, NOT_READY, OUT_OF_MEMORY, Outcome, check, tolerate};
 pub use graph::Graphs;
 pub use kernel::Launcher;

@@ -4,8 +4,8 @@ use std::ffi::{c_char, c_int};
 
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use usm_core::DeviceInfo;
-use usm_cuda_common::{Attribute, Ordinal, Outcome, output, text};
-use uuid::Uuid;
+use usm_core::support::{self, text};
+use usm_cuda_common::{Attribute, Ordinal, Outcome, output};
 
 pub(crate) fn attribute(attribute: Attribute) -> CUdevice_attribute {
     match attribute {
@@ -46,7 +46,7 @@ pub(crate) fn identify(device: Ordinal, version: String, info: &mut DeviceInfo) 
             .is_ok(),
         )
     };
-    let uuid = Uuid::from_bytes(uuid.bytes.map(|byte: c_char| byte.to_ne_bytes()[0]));
+    let uuid = support::uuid(uuid.bytes.map(|byte: c_char| byte.to_ne_bytes()[0]));
     info.name = text(&name);
     info.vendor = "NVIDIA".into();
     info.memory_bytes = memory as u64;

@@ -6,8 +6,9 @@ use std::ptr::{null_mut, without_provenance_mut};
 use cudarc::driver::sys::{
     CUdevice_attribute, CUfunc_cache, CUfunction_attribute as Attribute, CUjit_option, CUresult,
 };
+use usm_core::support::text;
 use usm_core::{CachePreference, DeviceInfo, Grid, Handle, Parameter, Result};
-use usm_cuda_common::{Launcher, Ordinal, Outcome, output, text};
+use usm_cuda_common::{Launcher, Ordinal, Outcome, output};
 
 use crate::compiler;
 use crate::library::Libcuda;

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUfunction, CUstream};
 use libloading::Library;
+use usm_core::support::open_library;
 use usm_core::{Error, Result};
 use usm_cuda_common::{Compiler, Failure, output};
 
@@ -92,9 +93,10 @@ pub(crate) struct Libcuda {
 }
 
 /// Opens a library for good: a driver has threads, and cannot be unloaded.
-fn load(name: &str) -> Result<&'static Library, libloading::Error> {
+fn load(name: &str) -> Result<&'static Library, String> {
     // SAFETY: the NVIDIA driver's initialisers have no preconditions.
-    unsafe { Library::new(name) }.map(|library| &*Box::leak(Box::new(library)))
+    let library = open_library(&[name], None, |path| unsafe { Library::new(path) })?;
+    Ok(Box::leak(Box::new(library)))
 }
 
 /// # Safety
@@ -123,8 +125,7 @@ fn too_old(sign: &str) -> Error {
 
 impl Libcuda {
     pub(crate) fn open() -> Result<Self> {
-        let library = load(LIBRARY).map_err(|error| {
-            let cause = std::error::Error::source(&error).unwrap_or(&error);
+        let library = load(LIBRARY).map_err(|cause| {
             Error::Unavailable(format!(
                 "cuda: cannot open {LIBRARY} ({cause}); install the NVIDIA driver"
             ))

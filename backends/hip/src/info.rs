@@ -1,7 +1,8 @@
 //! What HIP tells about a device in its own way.
 
 use usm_core::DeviceInfo;
-use usm_cuda_common::{Attribute, Ordinal, Outcome, output, text};
+use usm_core::support::{pci_address, text};
+use usm_cuda_common::{Attribute, Ordinal, Outcome, output};
 use usm_hip_sys::hipDeviceAttribute_t as Hip;
 
 use crate::library::Runtime;
@@ -38,11 +39,12 @@ pub(crate) fn identify(hip: &Runtime, device: Ordinal, info: &mut DeviceInfo) ->
     // These are 16 hexadecimal digits, unless the GPU has no serial number.
     let uuid = text(&properties.uuid.bytes);
     let has_uuid = uuid.len() == 16 && uuid.bytes().all(|digit| digit.is_ascii_hexdigit());
-    let (domain, bus, slot) = (
+    let pci = [
         properties.pciDomainID,
         properties.pciBusID,
         properties.pciDeviceID,
-    );
+        0,
+    ];
 
     info.name = text(&properties.name);
     info.vendor = "AMD".into();
@@ -50,7 +52,7 @@ pub(crate) fn identify(hip: &Runtime, device: Ordinal, info: &mut DeviceInfo) ->
     info.isa = parts.next();
     info.driver_version = format!("HIP {major}.{minor}.{patch}");
     info.uuid = has_uuid.then(|| format!("GPU-{uuid}"));
-    info.pci_address = Some(format!("{domain:04x}:{bus:02x}:{slot:02x}.0"));
+    info.pci_address = Some(pci_address(pci.map(i32::cast_unsigned)));
 
     let details = &mut info.details;
     details.version = Some(format!("{major}.{minor}"));

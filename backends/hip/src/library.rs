@@ -1,16 +1,14 @@
 //! Opening the runtime.
 
 use std::ffi::c_int;
-use std::path::Path;
 
+use usm_core::support::{ROCM_DIR, open_library};
 use usm_core::{Error, Result};
 use usm_cuda_common::{Driver, Failure, Outcome, check};
 use usm_hip_sys::{Api, LIBRARIES, hipError_t};
 
 use crate::prefetch::SideStreams;
 
-/// Where AMD's packages put the runtime. They do not always tell the dynamic linker.
-const INSTALL_DIR: &str = "/opt/rocm/lib";
 /// HIP 5, which is opened only to say why it is refused.
 const OLD_LIBRARY: &str = if cfg!(windows) {
     "amdhip64.dll"
@@ -33,21 +31,10 @@ fn unavailable(why: &str) -> Error {
 
 impl Runtime {
     pub(crate) fn open() -> Result<Self> {
-        let mut causes = Vec::new();
-        for name in LIBRARIES.into_iter().chain([OLD_LIBRARY]) {
-            // SAFETY: a library of this name is HIP. Of an old one, only its version is asked.
-            let open = |path: &Path| unsafe { Api::open(path) };
-            let installed = |error| open(&Path::new(INSTALL_DIR).join(name)).map_err(|_| error);
-            match open(name.as_ref()).or_else(installed) {
-                Ok(api) => return Self::start(api),
-                Err(error) => causes.push(
-                    std::error::Error::source(&error)
-                        .unwrap_or(&error)
-                        .to_string(),
-                ),
-            }
-        }
-        Err(unavailable(&causes[..LIBRARIES.len()].join("; ")))
+        // SAFETY: a library of such a name is HIP. Of an old one, only its version is asked.
+        let open = |names| open_library(names, Some(ROCM_DIR), |path| unsafe { Api::open(path) });
+        let api = open(&LIBRARIES).or_else(|causes| open(&[OLD_LIBRARY]).map_err(|_| causes));
+        Self::start(api.map_err(|causes| unavailable(&causes))?)
     }
 
     fn start(api: Api) -> Result<Self> {

@@ -1,10 +1,13 @@
 //! An agent's description: what `rocminfo` shows.
 
+use std::ffi::c_char;
+
 use hsa_sys::{
     hsa_agent_feature_t as Feature, hsa_agent_info_t as Info, hsa_amd_agent_info_t as AmdInfo,
     hsa_default_float_rounding_mode_t as Rounding, hsa_machine_model_t as Model,
     hsa_profile_t as Profile, hsa_queue_type_t as QueueType, hsa_system_info_t as SystemInfo,
 };
+use usm_core::support::{self, flag_names};
 use usm_core::{Details, DeviceInfo, DeviceType, Grain, Result, SharedMemory};
 
 use crate::agent::Agent;
@@ -68,11 +71,7 @@ fn details(agent: &Agent) -> Details {
         let (_, word) = words.iter().find(|(key, _)| *key == value)?;
         Some(word.to_string())
     };
-    let flags = |which, words: &[(u32, &str)]| {
-        let mask: u32 = agent.info(which).unwrap_or(0);
-        let set = words.iter().filter(|(bit, _)| mask & bit != 0);
-        set.map(|(_, word)| word.to_string()).collect()
-    };
+    let flags = |which, words: Words| flag_names(agent.info(which).unwrap_or(0), words);
     let workgroup = agent.info::<[u16; 3]>(Info::HSA_AGENT_INFO_WORKGROUP_MAX_DIM);
     let grid = agent.info::<[u32; 3]>(Info::HSA_AGENT_INFO_GRID_MAX_DIM);
     let caches = agent.info::<[u32; 4]>(Info::HSA_AGENT_INFO_CACHE_SIZE);
@@ -148,11 +147,8 @@ fn dimensions<T: Into<u64>>(limits: Result<[T; 3]>) -> Option<[u64; 3]> {
     Some(limits.ok()?.map(T::into)).filter(|&limits| limits != [0; 3])
 }
 
-/// A name, which need not be terminated if it fills its array.
-fn text(bytes: Result<[u8; 64]>) -> Option<String> {
-    let bytes = bytes.ok()?;
-    let text = String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next()?);
-    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+fn text(name: Result<[c_char; 64]>) -> Option<String> {
+    Some(support::text(&name.ok()?)).filter(|text| !text.is_empty())
 }
 
 fn version(major: Result<u16>, minor: Result<u16>) -> Option<String> {
@@ -184,9 +180,9 @@ fn compute_capability(isa: &str) -> Option<(u32, u32)> {
 
 fn pci_address(agent: &Agent) -> Result<String> {
     let domain: u32 = agent.amd_info(AmdInfo::HSA_AMD_AGENT_INFO_DOMAIN)?;
-    let [slot, bus]: [u8; 2] = agent.amd_info(AmdInfo::HSA_AMD_AGENT_INFO_BDFID)?;
-    let (device, function) = (slot >> 3, slot & 7);
-    Ok(format!("{domain:04x}:{bus:02x}:{device:02x}.{function:x}"))
+    let place: [u8; 2] = agent.amd_info(AmdInfo::HSA_AMD_AGENT_INFO_BDFID)?;
+    let [slot, bus] = place.map(u32::from);
+    Ok(support::pci_address([domain, bus, slot >> 3, slot & 7]))
 }
 
 fn extensions(runtime: &Runtime, mask: &[u8; 128]) -> Vec<String> {
@@ -213,11 +209,5 @@ mod tests {
         for other in ["", "gfx", "gfx90", "gfx9-4-generic", "aie2"] {
             assert_eq!(compute_capability(other), None, "{other}");
         }
-    }
-
-    #[test]
-    fn a_name_may_fill_its_array() {
-        assert_eq!(text(Ok([b'x'; 64])), Some("x".repeat(64)));
-        assert_eq!(text(Ok([0; 64])), None);
     }
 }

@@ -5,13 +5,11 @@ use std::sync::LazyLock;
 
 use hsa_sys::{Api, LIBRARY, hsa_signal_t, hsa_status_t as Status, hsa_system_info_t};
 use parking_lot::Mutex;
+use usm_core::support::{ROCM_DIR, open_library};
 use usm_core::{Error, Result};
 
 use crate::NAME;
 use crate::agent::attribute;
-
-/// Where AMD's packages put the runtime. They do not always tell the dynamic linker.
-const INSTALL_DIR: &str = "/opt/rocm/lib";
 
 /// One of the runtime's functions, or an error if this version lacks it.
 macro_rules! function {
@@ -47,13 +45,12 @@ impl Runtime {
 
     fn start() -> Result<Self> {
         // SAFETY: a library of this name is ROCr.
-        let open = |path: &str| unsafe { Api::open(path) };
-        let api = open(LIBRARY)
-            .or_else(|error| open(&format!("{INSTALL_DIR}/{LIBRARY}")).map_err(|_| error))
-            .map_err(|error| {
-                let cause = std::error::Error::source(&error).unwrap_or(&error);
-                Error::Unavailable(format!("{NAME}: {cause}; install ROCm 5.2 or later"))
-            })?;
+        let api = open_library(&[LIBRARY], Some(ROCM_DIR), |path| unsafe {
+            Api::open(path)
+        });
+        let api = api.map_err(|cause| {
+            Error::Unavailable(format!("{NAME}: {cause}; install ROCm 5.2 or later"))
+        })?;
         let mut runtime = Self {
             api,
             ticks_per_second: 0,

@@ -1,11 +1,13 @@
 //! Compiling OpenCL C to SPIR-V with Intel's offline compiler, which needs no GPU.
 
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::path::Path;
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 
 use libloading::Library;
 use parking_lot::Mutex;
+use usm_core::support::open_library;
 use usm_core::{DeviceInfo, Error, Result};
 
 use crate::NAME;
@@ -44,15 +46,14 @@ type Free = unsafe extern "C" fn(
 /// It does not promise that threads may share it.
 static OCLOC: LazyLock<Result<Mutex<(Invoke, Free)>>> = LazyLock::new(|| {
     // SAFETY: the library of this name is Intel's, with these signatures, and is never unloaded.
-    let open = || unsafe {
-        let library = Box::leak(Box::new(Library::new(LIBRARY)?));
-        Ok(Mutex::new((
+    let open = |path: &Path| unsafe {
+        let library = Box::leak(Box::new(Library::new(path)?));
+        Ok::<_, libloading::Error>(Mutex::new((
             *library.get("oclocInvoke")?,
             *library.get("oclocFreeOutput")?,
         )))
     };
-    open().map_err(|error: libloading::Error| {
-        let cause = std::error::Error::source(&error).unwrap_or(&error);
+    open_library(&[LIBRARY], None, open).map_err(|cause| {
         Error::Unavailable(format!(
             "{NAME}: cannot open {LIBRARY} ({cause}); install Intel's ocloc, or `load` SPIR-V"
         ))

@@ -1,7 +1,5 @@
 //! Calling the loader: statuses as errors, and its conventions for lists and text.
 
-use std::ffi::c_char;
-
 use level_zero_sys::ze_result_t;
 use usm_core::{Error, Result};
 
@@ -84,13 +82,6 @@ pub(crate) fn list<T: Clone>(
     }
     items.truncate(count as usize);
     Ok(items)
-}
-
-/// The text in a fixed array, whether or not the driver terminated it.
-pub(crate) fn text(array: &[c_char]) -> String {
-    let bytes = array.iter().map(|c| c.to_ne_bytes()[0]);
-    let bytes: Vec<u8> = bytes.take_while(|&byte| byte != 0).collect();
-    String::from_utf8_lossy(&bytes).trim().into()
 }
 
 /// A driver's handle that threads may pass around. Each holder keeps the API's rules on which

@@ -1,9 +1,10 @@
 //! A device's properties as a [`DeviceInfo`].
 
 use level_zero_sys::*;
+use usm_core::support::{flag_names, pci_address, text, uuid};
 use usm_core::{Details, DeviceInfo, DeviceType, MemoryPool, Result, Segment, SharedMemory};
 
-use crate::driver::{call, list, tagged, text};
+use crate::driver::{call, list, tagged};
 use crate::platform::Platform;
 
 /// What the driver says first about a device.
@@ -51,20 +52,9 @@ pub(crate) fn identify(
     // SAFETY: as above. Older loaders and drivers lack the call, and say so.
     if unsafe { call!(api, zeDevicePciGetPropertiesExt(device, &mut pci)) }.is_ok() {
         let at = pci.address;
-        info.pci_address = Some(format!(
-            "{:04x}:{:02x}:{:02x}.{:x}",
-            at.domain, at.bus, at.device, at.function
-        ));
+        info.pci_address = Some(pci_address([at.domain, at.bus, at.device, at.function]));
     }
     Ok(core)
-}
-
-fn uuid(bytes: [u8; 16]) -> String {
-    let mut text = format!("{:032x}", u128::from_be_bytes(bytes));
-    for at in [20, 16, 12, 8] {
-        text.insert(at, '-');
-    }
-    text
 }
 
 /// Adds the device's memories, and what its shared memory is. False if it cannot reach both host
@@ -186,19 +176,13 @@ pub(crate) fn describe_execution(
         (Fp::ZE_DEVICE_FP_FLAG_ROUND_TO_INF.0, "infinity"),
     ];
     info.details = Details {
-        features: names(module.flags, &features),
+        features: flag_names(module.flags, &features),
         machine_model: Some(if usize::BITS == 64 { "large" } else { "small" }.into()),
-        rounding_modes: names(module.fp32flags, &roundings),
+        rounding_modes: flag_names(module.fp32flags, &roundings),
         max_workgroup_size: Some(compute.maxTotalGroupSize.into()),
         max_workgroup_dims: Some(group),
         max_grid_dims: Some(std::array::from_fn(|i| group[i] * u64::from(groups[i]))),
         ..std::mem::take(&mut info.details)
     };
     Ok(())
-}
-
-/// The names of the bits that are set in `flags`.
-fn names(flags: u32, bits: &[(u32, &str)]) -> Vec<String> {
-    let set = bits.iter().filter(|(bit, _)| flags & bit != 0);
-    set.map(|&(_, name)| name.into()).collect()
 }

@@ -20,6 +20,7 @@ mod platform;
 mod queue;
 
 use level_zero_sys::{Api, LOADER};
+use usm_core::support::open_library;
 use usm_core::{Backend, DeviceType, Error, Found, Result};
 
 use crate::driver::{call, list};
@@ -41,8 +42,8 @@ impl Backend for LevelZero {
 
     fn open(&self) -> Result<Vec<Found>> {
         // SAFETY: the library of this name is Level Zero's loader.
-        let api = unsafe { Api::open(LOADER) }.map_err(|error| {
-            let cause = std::error::Error::source(&error).unwrap_or(&error);
+        let api = open_library(&[LOADER], None, |path| unsafe { Api::open(path) });
+        let api = api.map_err(|cause| {
             Error::Unavailable(format!(
                 "{NAME}: cannot load {LOADER} ({cause}); install the Level Zero loader"
             ))

@@ -5,8 +5,9 @@ use std::ptr::null_mut;
 use level_zero_sys::*;
 use parking_lot::Mutex;
 use usm_core::Result;
+use usm_core::support::text;
 
-use crate::driver::{Raw, call, list, tagged, text};
+use crate::driver::{Raw, call, list, tagged};
 use crate::event::Events;
 
 /// One driver. It lives until the process ends, as its context does.

@@ -3,6 +3,7 @@
 use cl3::ext;
 use opencl3::device::Device;
 use opencl3::types::cl_device_info;
+use usm_core::support::{self, flag_names, uuid};
 use usm_core::{Details, DeviceInfo, DeviceType, Grain, MemoryPool, Segment, SharedMemory};
 
 use crate::intel;
@@ -70,7 +71,7 @@ pub(crate) fn describe(device: Device, mechanism: Option<Mechanism>) -> DeviceIn
         warp_width,
         address_bits: device.address_bits().unwrap_or(0),
         driver_version: text(device.driver_version()).unwrap_or_default(),
-        uuid: uuid(device),
+        uuid: extension_value(device, "cl_khr_device_uuid", ext::CL_DEVICE_UUID_KHR).map(uuid),
         pci_address: pci_address(device),
         mechanism: mechanism.map_or("none", Mechanism::name).into(),
         shared_memory: shared_memory(device, mechanism),
@@ -81,22 +82,11 @@ pub(crate) fn describe(device: Device, mechanism: Option<Mechanism>) -> DeviceIn
     }
 }
 
-fn uuid(device: Device) -> Option<String> {
-    let bytes = extension_value(device, "cl_khr_device_uuid", ext::CL_DEVICE_UUID_KHR)?;
-    let hex = format!("{:032x}", u128::from_be_bytes(bytes));
-    Some(
-        [0..8, 8..12, 12..16, 16..20, 20..32]
-            .map(|part| &hex[part])
-            .join("-"),
-    )
-}
-
 fn pci_address(device: Device) -> Option<String> {
     let property = ext::CL_DEVICE_PCI_BUS_INFO_KHR;
     let bytes: [u8; 16] = extension_value(device, "cl_khr_pci_bus_info", property)?;
-    let [domain, bus, slot, function] =
-        std::array::from_fn(|i| u32::from_ne_bytes(bytes.as_chunks().0[i]));
-    Some(format!("{domain:04x}:{bus:02x}:{slot:02x}.{function:x}"))
+    let parts = std::array::from_fn(|i| u32::from_ne_bytes(bytes.as_chunks().0[i]));
+    Some(support::pci_address(parts))
 }
 
 fn shared_memory(device: Device, mechanism: Option<Mechanism>) -> SharedMemory {
@@ -140,13 +130,6 @@ fn pools(device: Device, mechanism: Option<Mechanism>) -> Vec<MemoryPool> {
     ]
 }
 
-/// The names whose bits are set.
-fn flags(bits: opencl3::Result<u64>, names: &[(u64, &str)]) -> Vec<String> {
-    let bits = bits.unwrap_or(0);
-    let set = names.iter().filter(|(bit, _)| bits & bit != 0);
-    set.map(|&(_, name)| name.into()).collect()
-}
-
 fn details(device: Device) -> Details {
     let features = [
         (ext::CL_EXEC_KERNEL, "kernel dispatch"),
@@ -167,10 +150,10 @@ fn details(device: Device) -> Details {
         .filter(|&bytes| bytes > 0);
     Details {
         version: text(device.version()),
-        features: flags(device.execution_capabilities(), &features),
+        features: flag_names(device.execution_capabilities().unwrap_or(0), &features),
         machine_model: device.address_bits().ok().map(|bits| model(bits).into()),
         profile: text(device.profile()).map(|name| name.replace("_PROFILE", "").to_lowercase()),
-        rounding_modes: flags(device.single_fp_config(), &rounding),
+        rounding_modes: flag_names(device.single_fp_config().unwrap_or(0), &rounding),
         max_workgroup_size: device.max_work_group_size().ok().map(|size| size as u64),
         max_workgroup_dims: dims.first_chunk().map(|dims| dims.map(|size| size as u64)),
         cache_bytes: cache.into_iter().collect(),

@@ -19,6 +19,7 @@ pub mod kind;
 mod memory;
 mod pages;
 mod queue;
+pub mod support;
 
 pub use device::{Backend, Device, Found, Handle};
 pub use error::{DriverError, Error, OutOfMemory, Result};
