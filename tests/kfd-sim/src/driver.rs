@@ -1,10 +1,12 @@
 //! The driver of one process, and the thread that plays all its GPUs.
 
 use std::ffi::c_int;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 use usm_kfd_sim_control::Call;
 
 use crate::events::Events;
@@ -31,7 +33,9 @@ pub(crate) struct Driver {
     pub(crate) topology: Topology,
     pub(crate) events: Events,
     pub(crate) state: Mutex<State>,
-    wake: Condvar,
+    /// The GPUs' thread. It does not sleep in `parking_lot`, whose table of sleepers a forked child
+    /// would inherit without the thread.
+    gpus: OnceLock<Thread>,
 }
 
 pub(crate) struct State {
@@ -63,7 +67,7 @@ impl Driver {
                 memory: Memory::new(store, settings.vram),
                 queues: Queues::new(store),
             }),
-            wake: Condvar::new(),
+            gpus: OnceLock::new(),
             settings,
         }));
         let thread = std::thread::Builder::new().name("kfd-sim".into());
@@ -101,11 +105,12 @@ impl Driver {
 
     /// Makes the GPUs look at their queues now.
     pub(crate) fn wake(&self) {
-        self.wake.notify_one();
+        self.gpus.get().inspect(|thread| thread.unpark());
     }
 
     /// Gives each queue a step in turn. No step blocks, so no queue holds another.
     fn run(&self) {
+        self.gpus.get_or_init(std::thread::current);
         let mut state = self.state.lock();
         let mut last_busy = Instant::now();
         loop {
@@ -127,9 +132,9 @@ impl Driver {
                 last_busy = Instant::now();
                 MutexGuard::bump(&mut state);
             } else if queues.count() == 0 {
-                self.wake.wait(&mut state);
+                MutexGuard::unlocked(&mut state, std::thread::park);
             } else {
-                self.wake.wait_for(&mut state, pause);
+                MutexGuard::unlocked(&mut state, || std::thread::park_timeout(pause));
             }
         }
     }
