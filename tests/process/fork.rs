@@ -18,7 +18,7 @@ crate::tests! {
 }
 
 /// Runs `body` in a forked child, which has a copy of `state` to consume. The parent keeps its own.
-fn in_child<T>(state: T, body: impl FnOnce(T)) -> T {
+pub(crate) fn in_child<T>(state: T, body: impl FnOnce(T)) -> T {
     // SAFETY: the child runs only `body`, and ends without the parent's exit handlers. The C
     // library keeps its allocator usable across a fork.
     unsafe {

@@ -9,6 +9,8 @@ mod kernels;
 mod selection;
 #[cfg(target_os = "linux")]
 mod sharing;
+#[cfg(target_os = "linux")]
+mod threads;
 
 use std::process::{Command, ExitCode, Output};
 
@@ -75,6 +77,8 @@ fn main() -> usm::Result<ExitCode> {
         selection::TESTS,
         #[cfg(target_os = "linux")]
         sharing::TESTS,
+        #[cfg(target_os = "linux")]
+        threads::TESTS,
     ];
     let mut tests = groups.into_iter().flatten();
     if let Ok(name) = std::env::var(CHILD) {

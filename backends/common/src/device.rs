@@ -1,6 +1,7 @@
 //! Devices and their primary contexts.
 
 use std::ffi::CStr;
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 use usm_core::{
@@ -8,12 +9,14 @@ use usm_core::{
     SharedMemory, VirtualMemory,
 };
 
+use crate::builtin::BuiltIn;
 use crate::error::{PEER_ACCESS_ALREADY_ENABLED, tolerate};
 use crate::fence::Events;
 use crate::info::describe;
 use crate::kernel::Image;
 use crate::memory::Memory;
 use crate::queue::Stream;
+use crate::register::Registration;
 use crate::stall::Latches;
 use crate::{Attribute, Context, Driver, Ordinal, Outcome, PeerMemory};
 
@@ -26,8 +29,9 @@ pub(crate) struct Gpu<D: Driver> {
     pub(crate) driver: &'static D,
     pub(crate) events: Events,
     pub(crate) latches: Latches,
+    pub(crate) built_in: OnceLock<Option<BuiltIn>>,
     device: Ordinal,
-    info: DeviceInfo,
+    pub(crate) info: DeviceInfo,
     context: OnceLock<Context>,
     pages: Option<Box<dyn PeerMemory>>,
 }
@@ -166,6 +170,7 @@ pub fn devices<D: Driver>(driver: D) -> Result<Vec<Found>> {
             driver,
             events: Events::default(),
             latches: Latches::default(),
+            built_in: OnceLock::new(),
             device,
             info: DeviceInfo {
                 ordinal,
@@ -210,6 +215,21 @@ unsafe impl<D: Driver> Device for GpuDevice<D> {
 
     fn allocate(&self, request: Request) -> Result<Option<Box<dyn Allocation>>> {
         Ok(Memory::new(self.gpu.bound()?, request)?.map(|memory| Box::new(memory) as _))
+    }
+
+    unsafe fn register(
+        &self,
+        range: NonNull<[u8]>,
+        read_only: bool,
+    ) -> Result<Box<dyn Send + Sync>> {
+        // SAFETY: the caller's promise is passed on.
+        Ok(Box::new(unsafe {
+            Registration::new(self.gpu.bound()?, range, read_only)
+        }?))
+    }
+
+    fn prefers_registering(&self) -> bool {
+        self.gpu.driver.can_register()
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 
 use usm_core::{DeviceInfo, Grain, Handle, Result, VirtualMemory};
 
@@ -110,6 +111,9 @@ pub unsafe trait Driver: Graphs + Launcher + Send + Sync + 'static {
     /// then be neither destroyed nor capturing.
     const EVENTS_CONSULT_STREAM: bool;
 
+    /// An image, ending in 0, of the kernels `copy_list`, `copy_rows` and `repeat`.
+    const BUILT_IN: Option<&'static [u8]> = None;
+
     /// The device's virtual memory, if `usm` should use it. This makes no context.
     fn virtual_memory(&'static self, _device: Ordinal) -> Option<Box<dyn PeerMemory>> {
         None
@@ -171,6 +175,30 @@ pub unsafe trait Driver: Graphs + Launcher + Send + Sync + 'static {
     ///
     /// `ptr` is a pinned allocation, and is not used again.
     unsafe fn free_pinned(&self, ptr: *mut u8) -> Outcome;
+
+    /// Whether the driver has [`register`](Self::register).
+    fn can_register(&self) -> bool {
+        false
+    }
+
+    /// `cuMemHostRegister`, portable and mapped. It tells whether the range is now registered, at
+    /// its own address.
+    ///
+    /// # Safety
+    ///
+    /// As for [`usm_core::Device::register`], until [`unregister`](Self::unregister).
+    unsafe fn register(&self, _range: NonNull<[u8]>, _read_only: bool) -> Outcome<bool> {
+        Ok(false)
+    }
+
+    /// `cuMemHostUnregister`.
+    ///
+    /// # Safety
+    ///
+    /// A registered range starts at `ptr`, and no work uses it any more.
+    unsafe fn unregister(&self, _ptr: *mut u8) -> Outcome {
+        Ok(())
+    }
 
     /// `cuStreamCreate`, non-blocking.
     fn create_stream(&self) -> Outcome<Handle>;

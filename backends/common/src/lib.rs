@@ -3,6 +3,7 @@
 //! HIP mirrors the CUDA driver API down to its flags and status codes. Each backend implements
 //! [`Driver`], call for call, and hands it to [`devices`]; everything else is here, once.
 
+mod builtin;
 mod compiler;
 mod device;
 mod driver;
@@ -14,6 +15,7 @@ mod info;
 mod kernel;
 mod memory;
 mod queue;
+mod register;
 mod stall;
 
 pub use compiler::Compiler;

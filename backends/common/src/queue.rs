@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use usm_core::{
-    Address, Advice, Error, Fence, Gate, Graph, Handle, Kernel, Kind, Launch, Location, Queue,
-    Result,
+    Address, Advice, Error, Fence, Gate, Graph, Handle, Kernel, Kind, Launch, Location, Move,
+    Queue, Result, Rows, plain,
 };
 
+use crate::builtin::BuiltIn;
 use crate::device::Bound;
 use crate::fence::{Event, Origin};
 use crate::graph::Executable;
@@ -26,6 +27,7 @@ const PER_THREAD: usize = 2;
 pub(crate) struct Stream<D: Driver> {
     bound: Bound<D>,
     handle: Handle,
+    built_in: Option<&'static BuiltIn>,
     is_wrapped: bool,
     /// No call blocks then, and a host function's work would be gone after the first replay.
     is_capturing: bool,
@@ -44,13 +46,16 @@ impl<D: Driver> Stream<D> {
     }
 
     fn over(bound: Bound<D>, handle: Handle, is_wrapped: bool) -> Self {
+        // Loading may wait for the device, so it is done before the device has any work of ours.
+        let built_in = bound.gpu.built_in.get_or_init(|| BuiltIn::load(bound));
         Self {
             bound,
             handle,
-            is_wrapped,
             is_capturing: false,
             spare: None,
             origin: D::EVENTS_CONSULT_STREAM.then(Arc::default),
+            built_in: built_in.as_ref(),
+            is_wrapped,
         }
     }
 
@@ -170,6 +175,52 @@ unsafe impl<D: Driver> Queue for Stream<D> {
         // SAFETY: the stream is ours, and the caller vouched for the rest.
         self.bound.submit_on(bytes, |driver| unsafe {
             driver.fill(self.handle, dst.ptr, pattern, count)
+        })
+    }
+
+    unsafe fn copy_list(&mut self, src: Address, dst: Address, list: &[Move]) -> Result<()> {
+        // SAFETY: the stream is ours, and the caller vouched for the rest.
+        unsafe {
+            match self.built_in.filter(|_| list.len() > 1) {
+                Some(kernels) => kernels.copy_list(self.bound, self.handle, list),
+                None => plain::copy_list(self, src, dst, list),
+            }
+        }
+    }
+
+    unsafe fn copy_rows(&mut self, src: Address, dst: Address, rows: &Rows) -> Result<()> {
+        // A copy engine is as fast with long rows, and leaves the multiprocessors to kernels.
+        let long = if (src.kind, dst.kind) == (Kind::Device, Kind::Device) {
+            64 << 20
+        } else {
+            1 << 20
+        };
+        // SAFETY: the stream is ours, and the caller vouched for the rest.
+        unsafe {
+            match self.built_in.filter(|_| rows.bytes < long) {
+                Some(kernels) => kernels.copy_rows(self.bound, self.handle, src.ptr, dst.ptr, rows),
+                None => plain::copy_rows(self, src, dst, rows),
+            }
+        }
+    }
+
+    unsafe fn repeat(
+        &mut self,
+        dst: Address,
+        pattern: &[u8],
+        bytes: usize,
+        starts_with: bool,
+    ) -> Result<bool> {
+        // SAFETY: the stream is ours, and the caller vouched for the rest.
+        self.built_in.map_or(Ok(false), |kernels| unsafe {
+            kernels.repeat(
+                self.bound,
+                self.handle,
+                dst.ptr,
+                pattern,
+                bytes,
+                starts_with,
+            )
         })
     }
 

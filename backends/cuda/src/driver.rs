@@ -4,6 +4,7 @@
 //! its ordinal.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::ptr::NonNull;
 
 use cudarc::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUcontext, CUdeviceptr, CUevent_flags,
@@ -47,6 +48,8 @@ unsafe impl Driver for Libcuda {
     const COPIES_MANAGED_AS_PINNED: bool = false;
     const PINNED_FILL_BLOCKS: bool = false;
     const EVENTS_CONSULT_STREAM: bool = false;
+    const BUILT_IN: Option<&'static [u8]> =
+        Some(concat!(include_str!("built_in.ptx"), "\0").as_bytes());
 
     fn virtual_memory(&'static self, device: Ordinal) -> Option<Box<dyn PeerMemory>> {
         crate::pages::open(self, device)
@@ -144,6 +147,22 @@ unsafe impl Driver for Libcuda {
     unsafe fn free_pinned(&self, ptr: *mut u8) -> Outcome {
         // SAFETY: the caller gives the allocation up.
         unsafe { call!(cuMemFreeHost(ptr.cast())) }
+    }
+
+    fn can_register(&self) -> bool {
+        self.register.is_some()
+    }
+
+    unsafe fn register(&self, range: NonNull<[u8]>, read_only: bool) -> Outcome<bool> {
+        // SAFETY: the caller vouched for the range.
+        (self.register.as_ref()).map_or(Ok(false), |calls| unsafe {
+            calls.register(range, read_only)
+        })
+    }
+
+    unsafe fn unregister(&self, ptr: *mut u8) -> Outcome {
+        // SAFETY: the caller gives the registration up.
+        (self.register.as_ref()).map_or(Ok(()), |calls| unsafe { calls.unregister(ptr) })
     }
 
     fn create_stream(&self) -> Outcome<Handle> {

@@ -17,6 +17,7 @@ mod info;
 mod kernel;
 mod library;
 mod pages;
+mod register;
 
 use usm_core::{Backend, DeviceType, Found, Result};
 

@@ -88,6 +88,7 @@ pub(crate) struct Libcuda {
         Option<unsafe extern "C" fn(CUdeviceptr, usize, CUdevice, CUstream) -> c_int>,
     pub(crate) advise: Option<unsafe extern "C" fn(CUdeviceptr, usize, c_uint, CUdevice) -> c_int>,
     pub(crate) stream_context: Option<unsafe extern "C" fn(CUstream, *mut CUcontext) -> c_int>,
+    pub(crate) register: Option<crate::register::Calls>,
     pub(crate) wait_value:
         Option<unsafe extern "C" fn(CUstream, CUdeviceptr, u32, c_uint) -> c_int>,
 }
@@ -146,6 +147,7 @@ impl Libcuda {
                 prefetch: function(library, "cuMemPrefetchAsync"),
                 advise: function(library, "cuMemAdvise"),
                 stream_context: function(library, "cuStreamGetCtx"),
+                register: crate::register::Calls::load(library),
                 wait_value: function(library, "cuStreamWaitValue32_v2"),
             }
         };

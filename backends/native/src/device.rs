@@ -117,6 +117,10 @@ unsafe impl Device for NativeDevice {
         Ok(Box::new(()))
     }
 
+    fn is_system_memory(&self) -> bool {
+        true
+    }
+
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
         self.pages.as_deref()
     }

@@ -8,6 +8,7 @@ pub(crate) mod footprint;
 mod heap;
 mod launch;
 mod million;
+mod transfers;
 mod umf;
 mod warm;
 
@@ -40,6 +41,8 @@ pub(crate) enum Group {
     Footprint,
     /// Allocating inside kernels, beside CUDA's malloc and plain counters
     Heap,
+    /// Uploads, downloads, batches, copies and fills beside the CUDA driver and cudarc
+    Transfers,
 }
 
 impl Group {
@@ -50,6 +53,7 @@ impl Group {
             Self::Million => million::run(bench),
             Self::Calls => calls::run(bench),
             Self::Launch => launch::run(bench),
+            Self::Transfers => transfers::run(bench),
             Self::Warm => warm::run(bench),
             Self::Umf => umf::run(bench),
             Self::Dpctl => dpctl::run(bench),

@@ -49,7 +49,7 @@ impl Gpu {
         gpu.enter().map(|()| gpu)
     }
 
-    pub(super) fn enter(&self) -> Result<()> {
+    pub(crate) fn enter(&self) -> Result<()> {
         // SAFETY: usm keeps the context until the process ends.
         Ok(unsafe { result::ctx::set_current(self.context.0.cast()) }?)
     }

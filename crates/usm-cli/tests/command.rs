@@ -47,6 +47,20 @@ fn info_describes_backends_and_devices() -> Result<()> {
 }
 
 #[test]
+fn bench_times_each_size_up_to_the_largest() -> Result<()> {
+    let report = json(&["bench", "--size", "5000"])?;
+    let rows = report["transfers"].as_array().unwrap();
+    assert!(rows.iter().map(|row| &row["bytes"]).eq(&[4, 4096, 5000]));
+    assert!(rows[2]["seconds"]["download"].as_f64() > Some(0.0));
+    assert!(report["batch_seconds"]["copy"].as_f64() > Some(0.0));
+    assert_eq!(
+        usm(&["bench", "--size", "0"]).output()?.status.code(),
+        Some(2)
+    );
+    Ok(())
+}
+
+#[test]
 fn replay_verifies_busy_queues() -> Result<()> {
     let report = json(&["replay", SAMPLE, "--verify", "--busy", "--limit", "16MiB"])?;
     assert_eq!(report["events"], 11);

@@ -66,7 +66,7 @@ pub unsafe trait Device: Send + Sync + 'static {
     fn allocate(&self, request: Request) -> Result<Option<Box<dyn Allocation>>>;
 
     /// Like [`allocate`](Self::allocate) for host memory, but never in need of mapping. It is only
-    /// ever one side of a [`Queue::copy`] on this device. Override this if host memory
+    /// ever one side of a copy on this device, or a list of copies. Override this if host memory
     /// [needs mapping](Self::needs_mapping).
     fn allocate_staging(&self, bytes: usize) -> Result<Option<Box<dyn Allocation>>> {
         self.allocate(Request {
@@ -92,6 +92,17 @@ pub unsafe trait Device: Send + Sync + 'static {
         Err(Error::Unsupported(format!(
             "{backend} cannot register memory: upload from it, or allocate a host buffer"
         )))
+    }
+
+    /// Whether [registering](Self::register) huge pages is a faster way to large host memory than
+    /// [allocating](Self::allocate) it, and as good.
+    fn prefers_registering(&self) -> bool {
+        false
+    }
+
+    /// Whether memory of every kind is system memory that the CPU may touch, with no mapping.
+    fn is_system_memory(&self) -> bool {
+        false
     }
 
     /// Whether the CPU may touch memory of this host-accessible kind only between

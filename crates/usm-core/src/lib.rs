@@ -18,7 +18,9 @@ mod kernel;
 pub mod kind;
 mod memory;
 mod pages;
+pub mod plain;
 mod queue;
+mod shape;
 pub mod support;
 
 pub use device::{Backend, Device, Found, Handle};
@@ -34,3 +36,4 @@ pub use memory::{Address, Advice, Allocation, Grain, Location, MapAccess, Reques
 pub use pages::Sharing;
 pub use pages::{Page, Reservation, VirtualMemory};
 pub use queue::{Fence, Gate, Graph, Queue};
+pub use shape::{Move, Rows};

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::{Address, Advice, Error, Handle, Kernel, Launch, Location, Result};
+use crate::{Address, Advice, Error, Handle, Kernel, Launch, Location, Move, Result, Rows, plain};
 
 /// An in-order stream of work on one device. It is idle when dropped, unless it is
 /// [wrapped](crate::Device::wrap_queue).
@@ -40,6 +40,44 @@ pub unsafe trait Queue: Send + 'static {
     /// most [`max_fill_pattern`](crate::DeviceInfo::max_fill_pattern), that divides both `bytes`
     /// and the address.
     unsafe fn fill(&mut self, dst: Address, pattern: &[u8], bytes: usize) -> Result<()>;
+
+    /// Makes the copies of a list, which is not empty, in any order. Their sources have the kind
+    /// and the owner of `src`, and their destinations those of `dst`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy) with each, and none writes what another touches. The list is in
+    /// this device's staging memory, and stays as it is until a later fence is done.
+    unsafe fn copy_list(&mut self, src: Address, dst: Address, list: &[Move]) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { plain::copy_list(self, src, dst, list) }
+    }
+
+    /// Copies rows that start at offsets from `src` and `dst`, in any order.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy) with each, and none writes what another touches.
+    unsafe fn copy_rows(&mut self, src: Address, dst: Address, rows: &Rows) -> Result<()> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { plain::copy_rows(self, src, dst, rows) }
+    }
+
+    /// Like [`fill`](Self::fill) for a pattern of any length at any address, and tells whether it
+    /// could. It may refuse a long pattern unless the range already `starts_with` it.
+    ///
+    /// # Safety
+    ///
+    /// As for the destination of [`copy`](Self::copy). The pattern's length divides `bytes`.
+    unsafe fn repeat(
+        &mut self,
+        _dst: Address,
+        _pattern: &[u8],
+        _bytes: usize,
+        _starts_with: bool,
+    ) -> Result<bool> {
+        Ok(false)
+    }
 
     /// Moves shared memory ahead of its use, or does nothing where the device cannot.
     ///

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::RangeBounds;
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -110,6 +110,14 @@ impl<T: Pod, K> Buffer<T, K> {
     #[inline]
     pub fn span_mut(&mut self, range: impl RangeBounds<usize>) -> Result<SpanMut<'_, T, K>> {
         SpanMut::from(self).into_span_mut(range)
+    }
+
+    /// Parts of it that do not overlap, for writing: see [`SpanMut::into_parts`].
+    pub fn parts(
+        &mut self,
+        ranges: impl IntoIterator<Item = Range<usize>>,
+    ) -> Result<Vec<SpanMut<'_, T, AnyKind>>> {
+        SpanMut::from(self).into_parts(ranges)
     }
 
     /// The same bytes as values of another type, if their length and address suit it.

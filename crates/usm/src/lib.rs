@@ -57,7 +57,7 @@ pub use select::{BackendInfo, backends, devices, register};
 #[cfg(target_os = "linux")]
 pub use share::Export;
 pub use span::{Span, SpanMut};
-pub use transfer::SourceBuffer;
+pub use transfer::{SourceBuffer, copy_threads, set_copy_threads};
 /// The traits that a backend implements.
 pub use usm_core as backend;
 pub use usm_core::{

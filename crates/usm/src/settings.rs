@@ -66,6 +66,15 @@ fn parse_limit(text: &str) -> Option<Limit> {
     }
 }
 
+/// The most copy threads that the environment allows.
+pub(crate) fn copy_threads() -> Result<Option<usize>> {
+    parsed(
+        "USM_COPY_THREADS",
+        "a number such as 4, or 0 for none",
+        |text| text.parse().ok(),
+    )
+}
+
 impl Settings {
     pub(crate) fn from_env() -> Result<Self> {
         let limit = |name| {
@@ -80,6 +89,7 @@ impl Settings {
                 .contains(&value)
                 .then(|| value == "pages")
         };
+        copy_threads()?;
         Ok(Self {
             pages: parsed("USM_POOL", "`pages` or `slabs`", is_pages)?.unwrap_or(true),
             debug: parsed("USM_DEBUG", "1 or 0", parse_switch)?.unwrap_or(false),

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 
 use bytemuck::Pod;
 use usm_core::Address;
@@ -21,6 +21,27 @@ pub(crate) struct Bytes<'a> {
 }
 
 impl<'a> Bytes<'a> {
+    #[inline]
+    pub(crate) fn whole(memory: &'a Memory) -> Self {
+        let (offset, len) = (0, memory.len());
+        Self {
+            memory,
+            offset,
+            len,
+        }
+    }
+
+    /// At most `len` of them, from `offset` on.
+    #[inline]
+    pub(crate) fn part(self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len);
+        Self {
+            offset: self.offset + offset,
+            len: len.min(self.len - offset),
+            ..self
+        }
+    }
+
     #[inline]
     pub(crate) fn address(&self) -> Address {
         self.memory.address().offset(self.offset)
@@ -213,6 +234,29 @@ impl<'a, T: Pod, K> SpanMut<'a, T, K> {
     pub fn cast<U: Pod>(self) -> Result<SpanMut<'a, U, K>> {
         self.0.cast().map(SpanMut)
     }
+
+    /// Parts of it that do not overlap, for a [batch](crate::Queue::upload_batch). They are ordered
+    /// as one buffer, so the CPU cannot borrow them, and their type has no kind.
+    pub fn into_parts(
+        self,
+        ranges: impl IntoIterator<Item = Range<usize>>,
+    ) -> Result<Vec<SpanMut<'a, T, AnyKind>>> {
+        let part = |range| Ok(SpanMut(Span::new(self.0.span(range)?.bytes)));
+        let parts = ranges.into_iter().map(part).collect::<Result<Vec<_>>>()?;
+        let bytes = parts.iter().map(SpanMut::bytes).filter(|it| it.len > 0);
+        let mut taken = Vec::from_iter(bytes.map(|it| (it.offset, it.len)));
+        taken.sort_unstable_by_key(|&(offset, _)| offset);
+        match taken
+            .array_windows()
+            .find(|[(start, len), (next, _)]| start + len > *next)
+        {
+            Some([_, (offset, _)]) => Err(Error::InvalidArgument(format!(
+                "two parts overlap at value {}",
+                (offset - self.0.bytes.offset) / size_of::<T>()
+            ))),
+            None => Ok(parts),
+        }
+    }
 }
 
 impl<'a, T: Pod, K: HostAccessible> SpanMut<'a, T, K> {
@@ -241,11 +285,7 @@ impl<T, K> Copy for Span<'_, T, K> {}
 impl<'a, T: Pod, K> From<&'a Buffer<T, K>> for Span<'a, T, K> {
     #[inline]
     fn from(buffer: &'a Buffer<T, K>) -> Self {
-        Self::new(Bytes {
-            memory: &buffer.memory,
-            offset: 0,
-            len: buffer.memory.len(),
-        })
+        Self::new(Bytes::whole(&buffer.memory))
     }
 }
 

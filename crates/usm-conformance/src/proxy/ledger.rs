@@ -56,6 +56,8 @@ pub(crate) struct Ledger {
     pub(crate) asked: u64,
     /// What the last plain allocation asked for.
     pub(crate) last_request: Option<Request>,
+    /// The last advice, and the addresses that it was about.
+    pub(crate) last_advice: Option<(Range<usize>, usm::Advice)>,
     /// Whether asking for memory fails with an error of the driver's.
     pub(crate) is_broken: bool,
     /// Queues and reservations that exist.

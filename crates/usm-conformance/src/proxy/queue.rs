@@ -89,6 +89,7 @@ unsafe impl backend::Queue for Queue {
 
     unsafe fn advise(&mut self, at: Address, bytes: usize, advice: Advice) -> Result<()> {
         self.note(&[reads(at, bytes)])?;
+        self.log.0.lock().last_advice = Some((reads(at, bytes).0, advice));
         // SAFETY: the caller's promise is passed on.
         unsafe { self.raw.advise(at, bytes, advice) }
     }

@@ -187,6 +187,6 @@ fn staging_is_not_reused_before_its_copy(rig: &Rig) -> Checked {
         queue.finish()?;
     }
     let staging = device.stats(Kind::Host).staging_bytes;
-    check!((1..=8 << 20).contains(&staging), "staging is {staging}");
+    check!((1..=33 << 20).contains(&staging), "staging is {staging}");
     (parts.iter()).try_for_each(|(part, value)| is_all(&queue, part, *value))
 }

@@ -79,8 +79,14 @@ fn unreachable_memory_is_refused(rig: &Rig) -> Checked {
     for kind in Kind::ALL {
         let mut foreign = alloc(&theirs, kind, KIB)?;
         refused(ours.fill(&mut foreign, 1), "cannot reach")?;
-        refused(ours.copy(&foreign, &mut own), "cannot reach")?;
-        refused(ours.copy(&own, &mut foreign), "cannot reach")?;
+        refused(
+            ours.copy_2d(&foreign, 2, &mut own, 2, [1, 2]),
+            "cannot reach",
+        )?;
+        refused(
+            ours.copy_2d(&own, 2, &mut foreign, 2, [1, 2]),
+            "cannot reach",
+        )?;
     }
     Ok(())
 }

@@ -14,6 +14,7 @@ mod launches;
 mod limits;
 mod marks;
 mod ordering;
+mod random;
 mod raw;
 mod registered;
 mod reuse;
@@ -24,6 +25,7 @@ mod transfers;
 
 pub(crate) const ALL: &[&[crate::Test]] = &[
     transfers::TESTS,
+    random::TESTS,
     registered::TESTS,
     buffers::TESTS,
     allocation::TESTS,

@@ -3,6 +3,7 @@
 use usm::{Advice, DeviceBuffer, HostBuffer, Kind, Location, Pod, Queue, SharedBuffer};
 
 use crate::check::{Checked, case, refused, same};
+use crate::proxy::Quirks;
 use crate::rig::{KIB, MIB, Rig, alloc, holding, kind_pairs, noise};
 
 tests! {
@@ -15,6 +16,7 @@ tests! {
     the_cpu_and_the_device_take_turns [Bytes],
     zeroed_memory_is_zero_when_reused [Bytes],
     hints_keep_the_contents [Bytes],
+    advice_ends_with_its_buffer,
     unequal_lengths_are_refused,
 }
 
@@ -112,7 +114,7 @@ fn uploads_and_downloads_take_any_part(rig: &Rig) -> Checked {
 
 fn a_transfer_may_exceed_the_staging_memory(rig: &Rig) -> Checked {
     let queue = rig.device.queue()?;
-    let values = noise(6, 19 * MIB + 1);
+    let values = noise(6, 35 * MIB + 1);
     let buffer: DeviceBuffer<u8> = queue.alloc_from(&values)?;
     same(&queue.to_vec(&buffer)?, &values)
 }
@@ -184,6 +186,26 @@ fn hints_keep_the_contents(rig: &Rig) -> Checked {
                 buffer.host_mut()?[4097] ^= 0xff;
                 same(&queue.to_vec(&buffer)?, &values)
             })?;
+        }
+    }
+    Ok(())
+}
+
+fn advice_ends_with_its_buffer(rig: &Rig) -> Checked {
+    let device = rig.private(Quirks::NONE)?;
+    let (queue, last) = (device.queue()?, || {
+        device.ledger(|it| it.last_advice.take())
+    });
+    for len in [64 * KIB, 3 * MIB] {
+        let advised: SharedBuffer<u8> = queue.alloc(len)?;
+        queue.advise(advised.span(KIB..9 * KIB)?, Advice::ReadMostly)?;
+        let _neighbour: SharedBuffer<u8> = queue.alloc(len)?;
+        check_eq!(last().map(|(_, advice)| advice), Some(Advice::ReadMostly));
+        let start = advised.as_ptr().addr();
+        drop(advised);
+        for expected in [Some((start..start + len, Advice::Reset)), None] {
+            let next: SharedBuffer<u8> = queue.alloc(len)?;
+            check_eq!((next.as_ptr().addr(), last()), (start, expected));
         }
     }
     Ok(())

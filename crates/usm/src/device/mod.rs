@@ -38,7 +38,7 @@ pub struct Stats {
     pub largest_free_bytes: u64,
     /// The bound on `reserved_bytes`, if there is one.
     pub limit_bytes: Option<u64>,
-    /// For [`Kind::Host`], what queues hold for uploads and downloads, outside the pool.
+    /// For [`Kind::Host`], what the device holds for uploads and downloads, outside the pool.
     pub staging_bytes: u64,
     /// Calls to the backend that made, mapped or released memory.
     pub driver_calls: u64,

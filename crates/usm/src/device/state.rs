@@ -12,6 +12,7 @@ use crate::order::Line;
 use crate::pool::{Account, Flavour, Pool};
 use crate::settings::Settings;
 use crate::sync::forever;
+use crate::transfer::Staging;
 use crate::{Error, Kind, Result};
 
 pub(super) type Handler = Arc<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
@@ -32,6 +33,7 @@ pub(crate) struct DeviceState {
     pools: Mutex<Vec<&'static Pool>>,
     lines: Mutex<Lines>,
     pub(crate) retired_code: Retired,
+    pub(crate) staging: Staging,
     enabled_peers: Mutex<Vec<u32>>,
     pub(super) handler: Mutex<Option<Handler>>,
 }
@@ -62,6 +64,7 @@ impl DeviceState {
             pools: Mutex::default(),
             lines: Mutex::default(),
             retired_code: Retired::default(),
+            staging: Staging::default(),
             enabled_peers: Mutex::default(),
             handler: Mutex::default(),
         });
@@ -174,13 +177,7 @@ impl DeviceState {
         stats.driver_calls = account.calls();
         stats.limit_bytes = account.limit();
         if kind == Kind::Host {
-            stats.staging_bytes = self
-                .lines
-                .lock()
-                .all
-                .iter()
-                .map(|line| line.staging.bytes())
-                .sum();
+            stats.staging_bytes = self.staging.bytes();
         }
         stats
     }
@@ -199,10 +196,7 @@ impl DeviceState {
             .map(|kind| self.release(kind))
             .into_iter()
             .collect();
-        let lines = self.lines.lock().all.clone();
-        lines
-            .iter()
-            .for_each(|line| line.staging.release_idle(line));
+        self.staging.release_idle();
         released
     }
 
@@ -258,12 +252,23 @@ impl DeviceState {
         self.shares_platform_with(owner) && self.raw.info().peers.contains(&owner.ordinal)
     }
 
+    /// Whether this device can use memory of this kind that `owner` has.
+    #[inline]
+    pub(crate) fn can_reach(&self, owner: &Self, kind: Kind) -> bool {
+        std::ptr::eq(self, owner)
+            || match kind {
+                Kind::Host => self.shares_platform_with(owner),
+                Kind::Device => self.is_peer_of(owner),
+                Kind::Shared => false,
+            }
+    }
+
     /// Lets this device use another's memory, if it can.
     #[cold]
     pub(crate) fn reach(&self, owner: &Self, kind: Kind) -> Result<()> {
         match kind {
-            Kind::Host if self.shares_platform_with(owner) => Ok(()),
-            Kind::Device if self.is_peer_of(owner) => {
+            Kind::Host if self.can_reach(owner, kind) => Ok(()),
+            Kind::Device if self.can_reach(owner, kind) => {
                 let mut enabled = self.enabled_peers.lock();
                 if !enabled.contains(&owner.ordinal) {
                     self.raw.enable_peer(owner.ordinal)?;

@@ -15,7 +15,6 @@ use super::capture::Recording;
 use super::mark::Sleepers;
 use crate::Result;
 use crate::device::DeviceState;
-use crate::queue::Staging;
 
 /// One operation of one line. Number 0 is done from the start.
 #[derive(Clone, Copy)]
@@ -29,6 +28,11 @@ impl Stamp {
     #[inline]
     pub(crate) fn is_done(self) -> bool {
         self.number <= self.line.done()
+    }
+
+    /// Whether the operation has ended, asking the driver if need be.
+    pub(crate) fn has_ended(self) -> Result<bool> {
+        Ok(self.is_done() || self.line.has_ended(self.number)?)
     }
 
     /// Blocks until the operation has ended.
@@ -125,7 +129,6 @@ pub(crate) struct Line {
     /// Whether a capture has fenced all work, seen or not, and lets no more run.
     pub(super) is_captured: AtomicBool,
     pub(super) sleepers: Mutex<Sleepers>,
-    pub(crate) staging: Staging,
 }
 
 impl PartialEq for Line {
@@ -148,7 +151,6 @@ impl Line {
             is_wrapped: AtomicBool::new(false),
             is_captured: AtomicBool::new(false),
             sleepers: Mutex::default(),
-            staging: Staging::default(),
         }
     }
 

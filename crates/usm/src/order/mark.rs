@@ -36,7 +36,7 @@ impl Mark {
 
     fn first_unfinished(&self) -> Result<Option<Stamp>> {
         for stamp in self.stamps()?.iter() {
-            if !stamp.is_done() && !stamp.line.has_ended(stamp.number)? {
+            if !stamp.has_ended()? {
                 return Ok(Some(*stamp));
             }
         }

@@ -52,6 +52,16 @@ impl<'a> Turn<'a> {
         })
     }
 
+    /// Orders the line after some work of other lines, outside a capture.
+    pub(crate) fn after(line: &'static Line, work: &Stamps) -> Result<Self> {
+        Ok(Self {
+            line,
+            driver: lock_after(line, work)?,
+            touches: Some(&[]),
+            is_lent: false,
+        })
+    }
+
     /// The driver's queue.
     #[inline]
     pub(crate) fn queue(&self) -> RefMut<'_, dyn usm_core::Queue> {
@@ -69,6 +79,12 @@ impl<'a> Turn<'a> {
         driver.loans += 1;
         self.is_lent = true;
         Ok(handle)
+    }
+
+    /// Ends a turn in which nothing was enqueued.
+    #[inline]
+    pub(crate) fn cancel(mut self) {
+        self.touches = None;
     }
 
     /// Numbers the operation, and fences it at once if the CPU is likely to wait for it.
@@ -149,6 +165,11 @@ fn lock_after_conflicts<'a>(
             .uses()
             .add_conflicts(mode, Some(line), &mut conflicts);
     }
+    Ok((lock_after(line, &conflicts)?, touches))
+}
+
+/// Locks the line, and has it wait for other lines' work.
+fn lock_after(line: &'static Line, conflicts: &Stamps) -> Result<Locked> {
     // The other lines' locks are taken and released before ours, so two lines cannot deadlock.
     let mut fences = SmallVec::<[_; 2]>::new();
     for stamp in conflicts.iter() {
@@ -167,5 +188,5 @@ fn lock_after_conflicts<'a>(
             driver.awaited.add(stamp);
         }
     }
-    Ok((locked, touches))
+    Ok(locked)
 }

@@ -67,7 +67,10 @@ impl Memory {
             foreign: true,
             ..kind.into()
         });
-        let arena = pool.assign(&pool.lanes[0], false);
+        let arena = pool.lanes[0].get().unwrap_or_else(|| {
+            stop_at_exit();
+            pool.assign(&pool.lanes[0], false)
+        });
         let (address, len) = (ptr.as_ptr().expose_provenance() as u64, len as u64);
         let block = arena.lock().new_block();
         block.place(Origin::Foreign, address, len, NO_CLASS);
@@ -98,7 +101,6 @@ pub(super) fn free(block: &'static Block) {
         foreign.longest = 0;
     }
     if !foreign.has_reaper {
-        stop_at_exit();
         let reaper = std::thread::Builder::new().name("usm-release".into());
         // Without a thread, the next drop or trim sees to it.
         foreign.has_reaper = reaper.spawn(reap_forever).is_ok();

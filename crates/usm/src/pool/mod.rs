@@ -41,6 +41,7 @@ pub(crate) use self::pins::Pinned;
 use self::state::Want;
 use crate::device::DeviceState;
 use crate::order::{Line, capture};
+use crate::queue::Advised;
 use crate::sync::thread::{self, LANES};
 use crate::sync::{Link, forever, fork};
 use crate::{Kind, Result, Stats};
@@ -78,6 +79,7 @@ pub(crate) struct Pool {
     pub(crate) flavour: Flavour,
     /// Whether the CPU must map this memory to touch it.
     is_mapped: bool,
+    pub(crate) advised: Advised,
     /// Whether the driver has been seen to ignore the least alignment.
     misaligns: AtomicBool,
     arenas: Mutex<Vec<&'static Arena>>,
@@ -92,6 +94,7 @@ impl Pool {
             is_mapped: !flavour.foreign
                 && flavour.kind.is_host_accessible()
                 && device.raw.needs_mapping(flavour.kind),
+            advised: Advised::default(),
             misaligns: AtomicBool::new(false),
             arenas: Mutex::default(),
         }

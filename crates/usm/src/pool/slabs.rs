@@ -16,6 +16,7 @@ use super::block::{Block, Zone};
 use super::free::COMMON;
 use super::registry::{Place, Registration};
 use super::state::{State, Want};
+use crate::transfer::pin_huge_pages;
 use crate::{Kind, Result};
 
 /// One driver allocation, as one region.
@@ -190,7 +191,11 @@ impl Slabs {
             };
             charge.account.count_call();
             let bytes = charge.bytes as usize;
-            match pool.device.raw.allocate(Request { kind, bytes, grain })? {
+            let (raw, request) = (&*pool.device.raw, Request { kind, bytes, grain });
+            let pinned = (!pool.flavour.dedicated)
+                .then(|| pin_huge_pages(raw, request))
+                .flatten();
+            match pinned.map_or_else(|| raw.allocate(request), |pinned| Ok(Some(pinned)))? {
                 None if charge.bytes == least => return Ok(Err(Bound::Capacity)),
                 None => generous = 0,
                 Some(allocation) => {

@@ -213,10 +213,13 @@ impl Queue {
         len: usize,
         align: usize,
     ) -> Result<Buffer<T, K>> {
-        match layout::<T>(len, align)? {
+        let memory = match layout::<T>(len, align)? {
             (bytes, ..=ALIGN) => pool.allocate(self.line, bytes),
             (bytes, align) => pool.allocate_aligned(self.line, bytes, align),
+        }?;
+        if pool.advised.is_any() {
+            return self.withdraw_advice(memory).map(Buffer::new);
         }
-        .map(Buffer::new)
+        Ok(Buffer::new(memory))
     }
 }

@@ -1,21 +1,20 @@
-//! Work on buffers: copies, fills and hints.
+//! Work on buffers: copies and fills.
 
 use bytemuck::Pod;
-use usm_core::Address;
 
 use super::Queue;
 use crate::order::{Mode, Turn, capture};
 use crate::span::Bytes;
 use crate::sync::fork;
-use crate::{Advice, Error, Kind, Location, Result, Span, SpanMut, kind};
+use crate::{Error, Result, Span, SpanMut};
 
 /// From this size on, a fence costs little beside a copy.
-pub(super) const WORTH_A_FENCE: usize = 64 << 10;
+pub(crate) const WORTH_A_FENCE: usize = 64 << 10;
 /// A fill that the driver cannot do starts with an upload of about this size.
-const SEED: usize = 64 << 10;
+const SEED: usize = 4 << 10;
 
 #[inline]
-pub(super) fn check_lengths(call: &str, src: usize, dst: usize) -> Result<()> {
+pub(crate) fn check_lengths(call: &str, src: usize, dst: usize) -> Result<()> {
     #[cold]
     fn mismatch(call: &str, src: usize, dst: usize) -> Error {
         Error::InvalidArgument(format!(
@@ -39,7 +38,10 @@ fn period(value: &[u8]) -> Option<&[u8]> {
 }
 
 impl Queue {
-    /// Copies between buffers or spans of the same length and of any kinds.
+    /// Copies between buffers or spans of the same length, of any kinds and on any devices.
+    ///
+    /// Memory that this queue's device cannot reach goes through host memory. That blocks only if
+    /// the devices are of different backends or platforms.
     #[inline]
     pub fn copy<'a, T: Pod, S: 'a, D: 'a>(
         &self,
@@ -51,9 +53,12 @@ impl Queue {
         self.copy_bytes(src.bytes, dst.bytes())
     }
 
-    fn copy_bytes(&self, src: Bytes<'_>, dst: Bytes<'_>) -> Result<()> {
+    pub(crate) fn copy_bytes(&self, src: Bytes<'_>, dst: Bytes<'_>) -> Result<()> {
         if dst.len == 0 {
             return fork::check();
+        }
+        if !(self.can_reach(src) && self.can_reach(dst)) {
+            return self.copy_across(src, dst);
         }
         let touches = [src.touch(Mode::Read), dst.touch(Mode::Write)];
         let turn = Turn::begin(self.line, &touches)?;
@@ -83,8 +88,9 @@ impl Queue {
         let suits = |pattern: &&[u8]| {
             pattern.len() <= longest && dst.ptr().addr().is_multiple_of(pattern.len())
         };
-        let Some(pattern) = period(value).filter(suits) else {
-            return self.fill_by_copies(dst, value);
+        let period = period(value);
+        let Some(pattern) = period.filter(suits) else {
+            return self.repeat(dst, period.unwrap_or(value));
         };
         let touches = [dst.touch(Mode::Write)];
         let turn = Turn::begin(self.line, &touches)?;
@@ -93,79 +99,50 @@ impl Queue {
         turn.end(dst.memory.kind().is_host_accessible()).map(drop)
     }
 
-    /// Writes some of the values, and doubles them until the range is full.
-    fn fill_by_copies(&self, dst: Bytes<'_>, value: &[u8]) -> Result<()> {
-        let mut filled = self.seed(dst, value)?;
-        if filled == dst.len {
+    /// A fill that the driver has no call for: a kernel's, or else an upload of some of the values
+    /// and copies that double them.
+    fn repeat(&self, dst: Bytes<'_>, pattern: &[u8]) -> Result<()> {
+        let touches = [dst.touch(Mode::Write)];
+        let is_awaited = dst.memory.kind().is_host_accessible();
+        let (at, len) = (dst.address(), dst.len);
+        let turn = Turn::begin(self.line, &touches)?;
+        // SAFETY: the pattern is a value or divides one, and the turn checks, orders and stamps `dst`.
+        let is_filled = unsafe { turn.queue().repeat(at, pattern, len, false) }?;
+        if is_filled {
+            return turn.end(is_awaited).map(drop);
+        }
+        turn.cancel();
+        let seeded = self.seed(dst, pattern)?;
+        if seeded == len {
             return Ok(());
         }
-        let touches = [dst.touch(Mode::Write)];
         let turn = Turn::begin(self.line, &touches)?;
-        while filled < dst.len {
-            let bytes = filled.min(dst.len - filled);
-            // SAFETY: the source ends where the destination starts or earlier, both lie in `dst`,
-            // and the turn checks, orders and stamps that.
-            unsafe {
-                turn.queue()
-                    .copy(dst.address(), dst.address().offset(filled), bytes)
-            }?;
+        // SAFETY: as above, and the seed comes first.
+        let is_filled = unsafe { turn.queue().repeat(at, pattern, len, true) }?;
+        let mut filled = if is_filled { len } else { seeded };
+        while filled < len {
+            let bytes = filled.min(len - filled);
+            // SAFETY: the source ends where the destination starts or earlier, and both lie in `dst`.
+            unsafe { turn.queue().copy(at, at.offset(filled), bytes) }?;
             filled += bytes;
         }
-        turn.end(dst.memory.kind().is_host_accessible()).map(drop)
+        turn.end(is_awaited).map(drop)
     }
 
     /// Writes whole values to the start of `dst`, and tells how many bytes they are.
     fn seed(&self, dst: Bytes<'_>, value: &[u8]) -> Result<usize> {
         if !capture::is_under_way() {
             let seed = value.repeat((SEED.min(dst.len) / value.len()).max(1));
-            return self.upload_bytes(&seed, dst).map(|()| seed.len());
+            return self
+                .upload_bytes(&seed, dst.part(0, seed.len()))
+                .map(|()| seed.len());
         }
         // A graph cannot upload, so it writes one value in pieces that the driver can fill.
         let longest = self.line.device.raw.info().max_fill_pattern;
         let len = 1 << (longest | value.len() | dst.ptr().addr()).trailing_zeros();
-        for (offset, piece) in (dst.offset..).step_by(len).zip(value.chunks(len)) {
-            self.fill_bytes(Bytes { offset, len, ..dst }, piece)?;
+        for (index, piece) in value.chunks(len).enumerate() {
+            self.fill_bytes(dst.part(index * len, len), piece)?;
         }
         Ok(value.len())
-    }
-
-    /// Moves shared memory ahead of its use. It does nothing on a device that cannot.
-    pub fn prefetch<'a, T: Pod>(
-        &self,
-        span: impl Into<Span<'a, T, kind::Shared>>,
-        to: Location,
-    ) -> Result<()> {
-        // SAFETY: `hint` passes a range of this device's shared memory, ordered as a read.
-        self.hint(span.into().bytes, |queue, at, bytes| unsafe {
-            queue.prefetch(at, bytes, to)
-        })
-    }
-
-    /// Tells the driver how shared memory will be used. It does nothing on a device that takes no
-    /// advice. Advice stays with the memory: [reset](Advice::Reset) it before dropping the buffer.
-    pub fn advise<'a, T: Pod>(
-        &self,
-        span: impl Into<Span<'a, T, kind::Shared>>,
-        advice: Advice,
-    ) -> Result<()> {
-        // SAFETY: as in `prefetch`.
-        self.hint(span.into().bytes, |queue, at, bytes| unsafe {
-            queue.advise(at, bytes, advice)
-        })
-    }
-
-    fn hint(
-        &self,
-        span: Bytes<'_>,
-        call: impl FnOnce(&mut dyn usm_core::Queue, Address, usize) -> Result<()>,
-    ) -> Result<()> {
-        debug_assert_eq!(span.memory.kind(), Kind::Shared);
-        if span.len == 0 || capture::is_under_way() {
-            return fork::check();
-        }
-        let touches = [span.touch(Mode::Read)];
-        let turn = Turn::begin(self.line, &touches)?;
-        call(&mut *turn.queue(), span.address(), span.len)?;
-        turn.end(false).map(drop)
     }
 }

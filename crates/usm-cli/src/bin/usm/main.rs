@@ -1,5 +1,6 @@
 //! The `usm` command.
 
+mod bench;
 mod check;
 mod info;
 mod output;
@@ -42,6 +43,8 @@ enum Command {
     Check,
     /// Run an allocation log through a device's pool, and report the memory it took
     Replay(replay::Arguments),
+    /// Time allocation and transfers on a device
+    Bench(bench::Arguments),
 }
 
 impl Common {
@@ -65,6 +68,7 @@ fn exit_code(error: &anyhow::Error) -> u8 {
 fn run(Arguments { command, common }: Arguments) -> Result<()> {
     match command {
         Command::Info => info::run(&common),
+        Command::Bench(arguments) => bench::run(&arguments, &common),
         Command::Check => check::run(&common),
         Command::Replay(arguments) => replay::run(&arguments, &common),
     }
