@@ -152,13 +152,14 @@ impl DeviceState {
 
     /// The device's free memory, or what our own pools leave of it if the driver does not tell.
     pub(crate) fn free_memory(&self) -> Result<u64> {
-        let unreserved = || {
-            self.raw
-                .info()
-                .memory_bytes
-                .saturating_sub(self.account(Kind::Device).reserved())
-        };
-        Ok(self.raw.free_memory()?.unwrap_or_else(unreserved))
+        let total = self.raw.info().memory_bytes;
+        let unreserved = || total.saturating_sub(self.account(Kind::Device).reserved());
+        // AMD's figure is the kernel driver's plus the runtime's caches, and has no such bound.
+        Ok(self
+            .raw
+            .free_memory()?
+            .unwrap_or_else(unreserved)
+            .min(total))
     }
 
     pub(crate) fn driver_calls(&self) -> u64 {
