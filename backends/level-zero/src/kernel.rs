@@ -196,10 +196,16 @@ impl ZeKernel {
         let object = self.object.lock();
         let (api, kernel) = (object.api, object.raw.0);
         // SAFETY: the lock gives us the kernel, and the caller vouched for the rest. The driver
-        // copies each value, and takes a size with none as local memory.
+        // copies each value, and takes a size with none as null or as local memory.
         unsafe {
             for (index, arg) in (0..).zip(launch.args) {
-                let (size, value) = (arg.bytes().len(), arg.bytes().as_ptr().cast());
+                // Intel's driver may refuse a null pointer as a value, and takes no value as zeros.
+                let (size, is_null) = (arg.bytes().len(), arg.bytes() == [0; size_of::<usize>()]);
+                let value = if is_null {
+                    null()
+                } else {
+                    arg.bytes().as_ptr().cast()
+                };
                 if !call!(api, zeKernelSetArgumentValue(kernel, index, size, value), unless ZE_RESULT_ERROR_INVALID_KERNEL_ARGUMENT_SIZE)?
                 {
                     return Err(Error::argument_size(&self.name, index, size));

@@ -223,16 +223,21 @@ pub(crate) extern "C" fn set_argument(
     let kernel = state.kernels.get(kernel);
     let space = sound(kernel.probe.get_arg_address_qualifier(index));
     require!(
-        size > 0 && value.is_null() == (space == CL_KERNEL_ARG_ADDRESS_LOCAL),
-        "an argument has a size, and a value unless it is local memory"
+        size > 0 && (value.is_null() || space != CL_KERNEL_ARG_ADDRESS_LOCAL),
+        "an argument has a size, and local memory has no value"
     );
-    // SAFETY: the API's caller gave a value of that size.
-    let bytes = || unsafe { std::slice::from_raw_parts(value.cast(), size) };
+    let bytes = || match value.is_null() {
+        true => vec![0; size],
+        // SAFETY: the API's caller gave a value of that size.
+        false => unsafe { std::slice::from_raw_parts(value.cast(), size) }.to_vec(),
+    };
     kernel.arguments[index as usize] = Some(match space {
         CL_KERNEL_ARG_ADDRESS_LOCAL => Argument::Local(size),
-        CL_KERNEL_ARG_ADDRESS_PRIVATE => Argument::Value(bytes().into()),
-        _ => match bytes().try_into() {
-            Ok(address) => Argument::Pointer(usize::from_ne_bytes(address)),
+        CL_KERNEL_ARG_ADDRESS_PRIVATE => Argument::Value(bytes()),
+        _ => match bytes().try_into().map(usize::from_ne_bytes) {
+            // As in Intel's driver 22.43, null is not the address of an allocation.
+            Ok(0) if !value.is_null() => return ze_result_t::ZE_RESULT_ERROR_INVALID_ARGUMENT,
+            Ok(address) => Argument::Pointer(address),
             Err(_) => return ze_result_t::ZE_RESULT_ERROR_INVALID_KERNEL_ARGUMENT_SIZE,
         },
     });
