@@ -10,22 +10,23 @@ use libtest_mimic::{Completion, Failed};
 use usm::{AnyBuffer, Device, DeviceBuffer, Kind, Mark, Options, Queue, Result};
 
 crate::tests! {
-    with_buffers_in_statics_and_thread_locals: twice,
-    with_a_thread_local_that_allocates_as_it_ends: twice,
+    with_buffers_in_statics_and_thread_locals: often,
+    with_a_thread_local_that_allocates_as_it_ends: often,
     after_the_thread_that_opened_the_driver: unless_hip,
-    with_running_queues: twice,
+    with_running_queues: often,
     with_a_stalled_queue_and_a_waiting_task: if_bytes_move,
-    from_another_thread_while_one_allocates: twice,
+    from_another_thread_while_one_allocates: often,
 }
 
-/// A crash at exit is often a race.
-fn twice(mut child: Command) -> Result<Completion, Failed> {
-    crate::succeeds(&mut child)?;
+/// A crash at exit is often a race. `USM_TEST_EXITS` asks for more than two tries.
+fn often(mut child: Command) -> Result<Completion, Failed> {
+    let tries = std::env::var("USM_TEST_EXITS").map_or(Ok(2), |tries| tries.parse())?;
+    (1..tries).try_for_each(|_| crate::succeeds(&mut child).map(drop))?;
     crate::once(child)
 }
 
 fn if_bytes_move(child: Command) -> Result<Completion, Failed> {
-    usm_tests::no_bytes().map_or_else(|| twice(child), |why| Ok(Completion::ignored_with(why)))
+    usm_tests::no_bytes().map_or_else(|| often(child), |why| Ok(Completion::ignored_with(why)))
 }
 
 fn unless_hip(child: Command) -> Result<Completion, Failed> {
@@ -33,7 +34,7 @@ fn unless_hip(child: Command) -> Result<Completion, Failed> {
         "hip" => Ok(Completion::ignored_with(
             "HIP 6.3 crashes so, without usm too",
         )),
-        _ => twice(child),
+        _ => often(child),
     }
 }
 

@@ -5,6 +5,7 @@ mod cargo;
 mod job;
 mod package;
 mod runtimes;
+mod soak;
 mod test;
 
 use std::ffi::OsString;
@@ -35,6 +36,10 @@ enum Task {
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
+    /// Make the long runs on the device that USM_DEVICE selects: model, faults, memory use, exits
+    Soak,
+    /// Check that the model tests fail when a safeguard of usm is taken out
+    Mutate,
     /// Time usm beside its peers, fetching them if need be
     Bench(bench::Bench),
     /// Package the crates, and use them from outside the checkout
@@ -58,6 +63,8 @@ fn main() -> Result<ExitCode> {
             };
             hand_over(setup.command(program).args(&command[1..]))
         }
+        Task::Soak => soak::run(),
+        Task::Mutate => soak::mutate(),
         Task::Bench(bench) => bench.run(),
         Task::Package => package::run().map(|()| ExitCode::SUCCESS),
         Task::Bindings { check } => {

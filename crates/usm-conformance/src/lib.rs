@@ -20,10 +20,13 @@
 //! behind a [stalled](usm::Queue::stall) queue, and every stall ends by itself.
 //!
 //! Most tests give the device pools of their own, behind a proxy of its driver. The proxy counts
-//! calls, fakes shortages, and catches a race, an early free or a leak whatever the timing.
+//! calls, fakes shortages, and catches a race, an early free or a leak whatever the timing. The
+//! [`model`] tests also work the device's own pools under limits, and replace its
+//! [handler](Device::on_out_of_memory), so the process should hold no other buffers on it.
 
 #[macro_use]
 mod check;
+pub mod model;
 mod proxy;
 mod rig;
 mod stall;
@@ -140,7 +143,7 @@ impl Runner {
     }
 }
 
-fn caught(body: impl FnOnce() -> Checked) -> Checked {
+fn caught<T>(body: impl FnOnce() -> Checked<T>) -> Checked<T> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Stop::from_panic(panic)))
 }
 

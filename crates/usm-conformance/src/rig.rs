@@ -102,6 +102,13 @@ impl Rig {
         Ok(())
     }
 
+    /// Lets a private device keep what it holds. The test still fails if its proxy has seen misuse.
+    pub(crate) fn abandon(&self, private: &Private) -> Checked {
+        (self.privates.borrow_mut()).retain(|it| **it != **private);
+        let fault = private.ledger(|ledger| ledger.first_fault.take());
+        fault.map_or(Ok(()), |it| Err(Stop::Failed(it)))
+    }
+
     /// Trims every device that the test used, and asks the proxies for their verdicts.
     pub(crate) fn finish(&self) -> Checked {
         let (privates, others) = (self.privates.take(), self.others.take());

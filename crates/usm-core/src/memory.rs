@@ -38,7 +38,7 @@ pub enum MapAccess {
     Write,
 }
 
-/// One driver allocation, freed on drop. It is unmapped, and no work uses it, by then.
+/// One driver allocation, freed on drop. No work uses it by then, and it is unmapped unless that failed.
 ///
 /// # Safety
 ///

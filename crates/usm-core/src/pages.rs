@@ -56,7 +56,7 @@ impl dyn Page {
     }
 }
 
-/// A range of addresses, freed on drop. Nothing is mapped in it by then.
+/// A range of addresses, freed on drop. Nothing is mapped in it by then, unless unmapping failed.
 ///
 /// # Safety
 ///

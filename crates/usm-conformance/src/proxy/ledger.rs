@@ -9,6 +9,8 @@ use std::ops::Range;
 use usm::backend::{MapAccess, Request};
 use usm::{Error, Kind, Result};
 
+use super::Plan;
+
 /// For each queue, how many of its operations come before some point.
 #[derive(Clone, Default)]
 pub(super) struct Clock(Vec<u64>);
@@ -58,9 +60,13 @@ pub(crate) struct Ledger {
     pub(crate) last_request: Option<Request>,
     /// The last advice, and the addresses that it was about.
     pub(crate) last_advice: Option<(Range<usize>, usm::Advice)>,
-    /// Whether asking for memory fails with an error of the driver's.
-    pub(crate) is_broken: bool,
-    /// Queues and reservations that exist.
+    /// Which call is to fail, and how.
+    pub(crate) plan: Option<Plan>,
+    /// Whether a wrapped queue has gone with no fence after its last work.
+    pub(crate) is_unfenced: bool,
+    /// How often a page was put at a second address.
+    pub(crate) aliases: u64,
+    /// Queues, reservations, modules and graphs that exist.
     pub(super) objects: usize,
     memories: BTreeMap<MemoryId, Memory>,
     /// What is at each address.
@@ -69,7 +75,7 @@ pub(crate) struct Ledger {
     /// The work that the CPU knows to have ended.
     ended: Clock,
     uses: Vec<Use>,
-    first_fault: Option<String>,
+    pub(crate) first_fault: Option<String>,
 }
 
 impl Ledger {
@@ -115,6 +121,7 @@ impl Ledger {
 
     /// Puts memory at an address, and returns where it ends.
     pub(super) fn show(&mut self, id: MemoryId, address: usize) -> usize {
+        self.aliases += u64::from(self.windows.values().any(|shown| *shown == id));
         self.windows.insert(address, id);
         address + self.memories[&id].bytes
     }
@@ -136,6 +143,14 @@ impl Ledger {
         }
         self.memories.entry(id).and_modify(|it| it.mapped = access);
         Ok(())
+    }
+
+    /// Whether unfinished work conflicts with the CPU's use of some addresses.
+    pub(crate) fn is_used(&self, addresses: Range<usize>, writes: bool) -> bool {
+        self.uses.iter().any(|it| {
+            let (start, end) = (it.base + it.offsets.start, it.base + it.offsets.end);
+            (writes || it.writes) && start.max(addresses.start) < end.min(addresses.end)
+        })
     }
 
     pub(super) fn add_queue(&mut self) -> usize {

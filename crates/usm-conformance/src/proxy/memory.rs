@@ -1,7 +1,10 @@
 //! A proxy's allocations and pages. Memory that is given back too early is leaked, not freed.
 
+use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use usm::backend::{self, MapAccess, VirtualMemory};
 use usm::{Error, Kind, Result};
 
@@ -33,6 +36,8 @@ struct Allocation {
     offset: usize,
     bytes: usize,
     entry: Entry,
+    /// Whether an unmapping has failed, which leaves no choice but to free it as it is.
+    is_stuck: AtomicBool,
 }
 
 impl Proxy {
@@ -40,11 +45,12 @@ impl Proxy {
     /// say whatever the real driver does, so that a test knows exactly what fits under a limit.
     pub(super) fn wrap(
         &self,
+        call: &'static str,
         kind: Option<Kind>,
         bytes: usize,
         allocate: impl FnOnce(usize) -> Result<Option<Box<dyn backend::Allocation>>>,
     ) -> Result<Option<Box<dyn backend::Allocation>>> {
-        let Some(entry) = self.grant(kind, bytes)? else {
+        let Some(entry) = self.request(call, kind, bytes)? else {
             return Ok(None);
         };
         Ok(allocate(bytes + 512)?.map(|raw| {
@@ -56,6 +62,7 @@ impl Proxy {
                 offset: address - base,
                 bytes,
                 entry,
+                is_stuck: AtomicBool::new(false),
             }) as _
         }))
     }
@@ -76,12 +83,17 @@ unsafe impl backend::Allocation for Allocation {
     }
 
     unsafe fn map(&self, access: MapAccess) -> Result<()> {
+        self.entry.log.attempt("map")?;
         self.entry.log.call().map(self.entry.id, Some(access))?;
         // SAFETY: the caller's promise is passed on.
         unsafe { self.raw.map(access) }
     }
 
     unsafe fn unmap(&self) -> Result<()> {
+        self.entry
+            .log
+            .attempt("unmap")
+            .inspect_err(|_| self.is_stuck.store(true, Relaxed))?;
         self.entry.log.call().map(self.entry.id, None)?;
         // SAFETY: the caller's promise is passed on.
         unsafe { self.raw.unmap() }
@@ -90,12 +102,42 @@ unsafe impl backend::Allocation for Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        if *self.is_stuck.get_mut() {
+            _ = self.entry.log.0.lock().map(self.entry.id, None);
+        }
         let start = backend::Allocation::address(self).addr().get();
         let hidden = self.entry.log.0.lock().hide(start..start + self.bytes);
         if hidden.is_ok() {
             // SAFETY: nothing uses the field after this.
             unsafe { std::mem::ManuallyDrop::drop(&mut self.raw) };
         }
+    }
+}
+
+/// The user's memory, while work may touch it.
+pub(super) struct Registration {
+    _raw: Box<dyn Send + Sync>,
+    addresses: Range<usize>,
+    entry: Entry,
+}
+
+impl Registration {
+    pub(super) fn new(raw: Box<dyn Send + Sync>, range: NonNull<[u8]>, log: &Log) -> Self {
+        let (mut ledger, start) = (log.call(), range.addr().get());
+        ledger.asked += 1;
+        let id = ledger.add_memory(None, range.len());
+        Self {
+            _raw: raw,
+            addresses: start..ledger.show(id, start),
+            entry: Entry::new(log, id),
+        }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // The ledger keeps the fault.
+        _ = self.entry.log.0.lock().hide(self.addresses.clone());
     }
 }
 
@@ -109,20 +151,23 @@ impl backend::Page for Page {}
 struct Reservation {
     raw: Box<dyn backend::Reservation>,
     log: Log,
+    /// The addresses whose unmapping failed last, which may be given back as they are.
+    stuck: Mutex<Range<usize>>,
 }
 
 // SAFETY: the pages and reservations are the real device's.
 unsafe impl VirtualMemory for Proxy {
     fn reserve(&self, bytes: usize) -> Result<Option<Box<dyn backend::Reservation>>> {
-        let memory = self.raw.virtual_memory();
+        let is_granted = self.log.request("reserve")?;
+        let memory = self.raw.virtual_memory().filter(|_| is_granted);
         let raw = memory.map_or(Ok(None), |memory| memory.reserve(bytes))?;
         self.log.call().objects += usize::from(raw.is_some());
-        let log = self.log.clone();
-        Ok(raw.map(|raw| Box::new(Reservation { raw, log }) as _))
+        let (log, stuck) = (self.log.clone(), Mutex::default());
+        Ok(raw.map(|raw| Box::new(Reservation { raw, log, stuck }) as _))
     }
 
     fn page(&self, bytes: usize) -> Result<Option<Box<dyn backend::Page>>> {
-        let entry = self.grant(Some(Kind::Device), bytes)?;
+        let entry = self.request("page", Some(Kind::Device), bytes)?;
         let Some((entry, memory)) = entry.zip(self.raw.virtual_memory()) else {
             return Ok(None);
         };
@@ -148,7 +193,7 @@ impl Proxy {
 #[cfg(target_os = "linux")]
 unsafe impl backend::Sharing for Proxy {
     fn exportable_page(&self, bytes: usize) -> Result<Option<Box<dyn backend::Page>>> {
-        let Some(entry) = self.grant(Some(Kind::Device), bytes)? else {
+        let Some(entry) = self.request("exportable_page", Some(Kind::Device), bytes)? else {
             return Ok(None);
         };
         let raw = self.raw_sharing()?.exportable_page(bytes)?;
@@ -158,6 +203,7 @@ unsafe impl backend::Sharing for Proxy {
     fn export(&self, page: &dyn backend::Page) -> Result<std::os::fd::OwnedFd> {
         let foreign = || Error::InvalidArgument("another device's page".into());
         let page: &Page = page.downcast().ok_or_else(foreign)?;
+        self.log.attempt("export")?;
         self.raw_sharing()?.export(&*page.raw)
     }
 
@@ -166,9 +212,10 @@ unsafe impl backend::Sharing for Proxy {
         file: std::os::fd::BorrowedFd<'_>,
         bytes: usize,
     ) -> Result<Box<dyn backend::Page>> {
+        self.log.attempt("import")?;
         let raw = self.raw_sharing()?.import(file, bytes)?;
         let full = || Error::InvalidArgument("the page is past the proxy's capacity".into());
-        let entry = self.grant(Some(Kind::Device), bytes)?.ok_or_else(full)?;
+        let entry = self.grant(Some(Kind::Device), bytes).ok_or_else(full)?;
         Ok(Box::new(Page { raw, entry }))
     }
 }
@@ -184,7 +231,7 @@ unsafe impl backend::Reservation for Reservation {
         let pages = pages.ok_or_else(|| Error::InvalidArgument("another device's page".into()))?;
         let raw: Vec<_> = pages.iter().map(|page| &*page.raw).collect();
         // SAFETY: the caller's promise is passed on.
-        if !unsafe { self.raw.map(offset, &raw) }? {
+        if !self.log.request("map pages")? || !unsafe { self.raw.map(offset, &raw) }? {
             return Ok(false);
         }
         let mut ledger = self.log.call();
@@ -195,6 +242,8 @@ unsafe impl backend::Reservation for Reservation {
 
     unsafe fn unmap(&self, offset: usize, bytes: usize) -> Result<()> {
         let start = self.address().addr().get() + offset;
+        (self.log.attempt("unmap pages"))
+            .inspect_err(|_| *self.stuck.lock() = start..start + bytes)?;
         self.log.call().hide(start..start + bytes)?;
         // SAFETY: the caller's promise is passed on.
         unsafe { self.raw.unmap(offset, bytes) }
@@ -203,6 +252,9 @@ unsafe impl backend::Reservation for Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.log.call().objects -= 1;
+        let mut ledger = self.log.call();
+        ledger.objects -= 1;
+        // The ledger keeps any fault.
+        _ = ledger.hide(self.stuck.lock().clone());
     }
 }

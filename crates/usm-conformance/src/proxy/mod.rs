@@ -1,9 +1,12 @@
 //! A driver in front of the real one, which counts calls, catches misuse and can act worse.
 
+mod code;
 mod ledger;
 mod memory;
+mod plan;
 mod queue;
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -11,6 +14,8 @@ use usm::backend::{self, Allocation, Request, VirtualMemory};
 use usm::{Device, DeviceInfo, Error, Handle, Kind, Result};
 
 pub(crate) use self::ledger::Ledger;
+use self::plan::Sort;
+pub(crate) use self::plan::{Failure, Plan, is_planned};
 
 /// How the proxy differs from the device behind it.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +30,13 @@ pub(crate) struct Quirks {
     pub(crate) misaligns: bool,
     /// It has virtual memory if the real device does.
     pub(crate) pages: bool,
+    /// It registers memory if the real device does.
+    pub(crate) registers: bool,
+    /// The CPU must map its memory. The real device takes mapping as a hint, as `native` does.
+    pub(crate) maps: bool,
+    /// A fence is not done when it is first asked, and is from then on. So the calls that a thread
+    /// makes do not depend on time. No queue may be stalled.
+    pub(crate) is_steady: bool,
 }
 
 impl Quirks {
@@ -34,6 +46,9 @@ impl Quirks {
         largest: None,
         misaligns: false,
         pages: true,
+        registers: false,
+        maps: false,
+        is_steady: false,
     };
     pub(crate) const SLABS: Self = Self {
         pages: false,
@@ -51,6 +66,28 @@ impl Log {
         let mut ledger = self.0.lock();
         ledger.calls += 1;
         ledger
+    }
+
+    fn decide(&self, call: &'static str, sort: Sort) -> (bool, Result<()>) {
+        let plan = &mut self.0.lock().plan;
+        (plan.as_mut()).map_or((true, Ok(())), |plan| plan.decide(call, sort))
+    }
+
+    /// Fails a call if that is the plan.
+    fn attempt(&self, call: &'static str) -> Result<()> {
+        self.decide(call, Sort::Other).1
+    }
+
+    /// The same for a request for memory or addresses, and tells whether it may have them.
+    fn request(&self, call: &'static str) -> Result<bool> {
+        let (is_granted, result) = self.decide(call, Sort::Request);
+        result.map(|()| is_granted)
+    }
+
+    /// The same for work, which `enqueue` gives to the driver.
+    fn work(&self, call: &'static str, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (reaches, result) = self.decide(call, Sort::Work);
+        reaches.then(enqueue).transpose().and(result)
     }
 }
 
@@ -112,15 +149,25 @@ struct Proxy {
 
 impl Proxy {
     /// Enters memory that is about to be asked for, unless it is past the capacity.
-    fn grant(&self, kind: Option<Kind>, bytes: usize) -> Result<Option<memory::Entry>> {
+    fn grant(&self, kind: Option<Kind>, bytes: usize) -> Option<memory::Entry> {
         let mut ledger = self.log.call();
         ledger.asked += 1;
-        if ledger.is_broken {
-            let advice = "the test asked for this";
-            return Err(Error::driver("proxy", "allocate", -7, "BROKEN", advice));
-        }
-        let fits = bytes <= self.quirks.capacity - ledger.held_in_all();
-        Ok(fits.then(|| memory::Entry::new(&self.log, ledger.add_memory(kind, bytes))))
+        let fits = bytes <= self.quirks.capacity.saturating_sub(ledger.held_in_all());
+        fits.then(|| memory::Entry::new(&self.log, ledger.add_memory(kind, bytes)))
+    }
+
+    /// The same, unless the plan is against it.
+    fn request(
+        &self,
+        call: &'static str,
+        kind: Option<Kind>,
+        bytes: usize,
+    ) -> Result<Option<memory::Entry>> {
+        Ok(self
+            .log
+            .request(call)?
+            .then(|| self.grant(kind, bytes))
+            .flatten())
     }
 }
 
@@ -131,6 +178,7 @@ unsafe impl backend::Device for Proxy {
     }
 
     fn free_memory(&self) -> Result<Option<u64>> {
+        self.log.attempt("free_memory")?;
         let used = self.log.call().held(Some(Kind::Device));
         match self.quirks.memory {
             Some(total) => Ok(Some(total.saturating_sub(used) as u64)),
@@ -155,17 +203,42 @@ unsafe impl backend::Device for Proxy {
             return Err(ledger.fault(format!("the driver was given {request:?}")));
         }
         drop(ledger);
-        self.wrap(Some(request.kind), request.bytes, |bytes| {
+        self.wrap("allocate", Some(request.kind), request.bytes, |bytes| {
             self.raw.allocate(Request { bytes, ..request })
         })
     }
 
     fn allocate_staging(&self, bytes: usize) -> Result<Option<Box<dyn Allocation>>> {
-        self.wrap(None, bytes, |bytes| self.raw.allocate_staging(bytes))
+        self.wrap("allocate_staging", None, bytes, |bytes| {
+            self.raw.allocate_staging(bytes)
+        })
+    }
+
+    unsafe fn register(
+        &self,
+        range: NonNull<[u8]>,
+        read_only: bool,
+    ) -> Result<Box<dyn Send + Sync>> {
+        if !self.quirks.registers {
+            return Err(Error::Unsupported("the proxy registers no memory".into()));
+        }
+        self.log.attempt("register")?;
+        // SAFETY: the caller's promise is passed on.
+        let raw = unsafe { self.raw.register(range, read_only) }?;
+        Ok(Box::new(memory::Registration::new(raw, range, &self.log)))
+    }
+
+    unsafe fn load(&self, binary: &[u8]) -> Result<Box<dyn backend::Module>> {
+        self.log.attempt("load")?;
+        // SAFETY: the caller's promise is passed on.
+        Ok(code::Module::boxed(
+            unsafe { self.raw.load(binary) }?,
+            &self.log,
+        ))
     }
 
     fn needs_mapping(&self, kind: Kind) -> bool {
-        self.raw.needs_mapping(kind)
+        self.quirks.maps || self.raw.needs_mapping(kind)
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
@@ -173,13 +246,15 @@ unsafe impl backend::Device for Proxy {
     }
 
     fn queue(&self) -> Result<Box<dyn backend::Queue>> {
-        Ok(Box::new(queue::Queue::new(self.raw.queue()?, &self.log)))
+        self.log.attempt("queue")?;
+        Ok(Box::new(queue::Queue::new(self.raw.queue()?, self)))
     }
 
     unsafe fn wrap_queue(&self, queue: Handle) -> Result<Box<dyn backend::Queue>> {
+        self.log.attempt("wrap_queue")?;
         // SAFETY: the caller's promise is passed on.
         let raw = unsafe { self.raw.wrap_queue(queue) }?;
-        let mut queue = queue::Queue::new(raw, &self.log);
+        let mut queue = queue::Queue::new(raw, self);
         queue.is_wrapped = true;
         Ok(Box::new(queue))
     }

@@ -2,18 +2,22 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use usm::backend::{self, Address, Gate};
+use usm::backend::{self, Address, Arg, Gate, Kernel, Launch};
 use usm::{Advice, Error, Handle, Location, Result};
 
-use super::Log;
 use super::ledger::Clock;
+use super::{Log, Proxy};
 
 pub(super) struct Queue {
     raw: Box<dyn backend::Queue>,
     log: Log,
     index: usize,
     pub(super) is_wrapped: bool,
+    is_steady: bool,
+    /// Whether the last attempt at a fence failed.
+    is_unfenced: bool,
     /// What the work touches, during a capture.
     captured: Option<Vec<Touch>>,
 }
@@ -22,13 +26,15 @@ pub(super) struct Queue {
 type Touch = (Range<usize>, bool);
 
 impl Queue {
-    pub(super) fn new(raw: Box<dyn backend::Queue>, log: &Log) -> Self {
-        let (index, log) = (log.call().add_queue(), log.clone());
+    pub(super) fn new(raw: Box<dyn backend::Queue>, proxy: &Proxy) -> Self {
+        let (index, log) = (proxy.log.call().add_queue(), proxy.log.clone());
         Self {
             raw,
             log,
             index,
             is_wrapped: false,
+            is_steady: proxy.quirks.is_steady,
+            is_unfenced: false,
             captured: None,
         }
     }
@@ -61,6 +67,7 @@ fn writes(at: Address, bytes: usize) -> Touch {
 unsafe impl backend::Queue for Queue {
     fn handle(&mut self) -> Result<Handle> {
         self.note(&[])?;
+        self.log.attempt("handle")?;
         self.raw.handle()
     }
 
@@ -71,40 +78,67 @@ unsafe impl backend::Queue for Queue {
     unsafe fn copy(&mut self, src: Address, dst: Address, bytes: usize) -> Result<()> {
         self.note(&[reads(src, bytes), writes(dst, bytes)])?;
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.raw.copy(src, dst, bytes) }
+        self.log
+            .work("copy", || unsafe { self.raw.copy(src, dst, bytes) })
     }
 
     unsafe fn fill(&mut self, dst: Address, pattern: &[u8], bytes: usize) -> Result<()> {
         self.note(&[writes(dst, bytes)])?;
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.raw.fill(dst, pattern, bytes) }
+        self.log
+            .work("fill", || unsafe { self.raw.fill(dst, pattern, bytes) })
+    }
+
+    /// The last buffer is taken to be written, and the others to be read.
+    unsafe fn launch(&mut self, kernel: &dyn Kernel, launch: Launch<'_>) -> Result<()> {
+        let mut touches = Vec::from_iter(launch.args.iter().filter_map(|arg| match *arg {
+            Arg::Memory { ptr, bytes } => Some((ptr.addr()..ptr.addr() + bytes, false)),
+            Arg::Value(_) => None,
+        }));
+        (touches.last_mut().into_iter()).for_each(|(_, writes)| *writes = true);
+        self.note(&touches)?;
+        // SAFETY: the caller's promise is passed on.
+        self.log
+            .work("launch", || unsafe { self.raw.launch(kernel, launch) })
     }
 
     unsafe fn prefetch(&mut self, at: Address, bytes: usize, to: Location) -> Result<()> {
         self.outside_capture("a prefetch")?;
         self.note(&[reads(at, bytes)])?;
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.raw.prefetch(at, bytes, to) }
+        self.log
+            .work("prefetch", || unsafe { self.raw.prefetch(at, bytes, to) })
     }
 
     unsafe fn advise(&mut self, at: Address, bytes: usize, advice: Advice) -> Result<()> {
         self.note(&[reads(at, bytes)])?;
         self.log.0.lock().last_advice = Some((reads(at, bytes).0, advice));
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.raw.advise(at, bytes, advice) }
+        self.log
+            .work("advise", || unsafe { self.raw.advise(at, bytes, advice) })
     }
 
     fn record(&mut self) -> Result<Arc<dyn backend::Fence>> {
         self.outside_capture("a fence")?;
+        let attempt = self.log.attempt("record");
+        self.is_unfenced = attempt.is_err();
+        attempt?;
         let (raw, log) = (self.raw.record()?, self.log.clone());
         let covers = self.log.call().record(self.index);
-        Ok(Arc::new(Fence { raw, log, covers }))
+        let was_asked = self.is_steady.then(AtomicBool::default);
+        Ok(Arc::new(Fence {
+            raw,
+            log,
+            covers,
+            was_asked,
+        }))
     }
 
     fn wait(&mut self, fence: &Arc<dyn backend::Fence>) -> Result<()> {
         self.outside_capture("a wait")?;
         let foreign = || Error::InvalidArgument("another platform's fence".into());
         let fence: &Fence = fence.downcast().ok_or_else(foreign)?;
+        self.log.attempt("wait on a queue")?;
         self.log.call().wait(self.index, &fence.covers);
         self.raw.wait(&fence.raw)
     }
@@ -115,6 +149,7 @@ unsafe impl backend::Queue for Queue {
     }
 
     fn begin_capture(&mut self) -> Result<()> {
+        self.log.attempt("begin_capture")?;
         self.raw.begin_capture()?;
         self.captured = Some(Vec::new());
         Ok(())
@@ -123,6 +158,7 @@ unsafe impl backend::Queue for Queue {
     fn end_capture(&mut self) -> Result<Box<dyn backend::Graph>> {
         let touches = self.captured.take().unwrap_or_default();
         let (raw, log) = (self.raw.end_capture()?, self.log.clone());
+        self.log.attempt("end_capture")?;
         self.log.call().objects += 1;
         Ok(Box::new(Graph { raw, log, touches }))
     }
@@ -131,7 +167,8 @@ unsafe impl backend::Queue for Queue {
         let graph: &Graph = graph.downcast()?;
         self.note(&graph.touches)?;
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.raw.replay(&*graph.raw) }
+        self.log
+            .work("replay", || unsafe { self.raw.replay(&*graph.raw) })
     }
 }
 
@@ -151,7 +188,9 @@ impl Drop for Graph {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.log.call().remove_queue(self.index, self.is_wrapped);
+        let mut ledger = self.log.call();
+        ledger.is_unfenced |= self.is_wrapped && self.is_unfenced;
+        ledger.remove_queue(self.index, self.is_wrapped);
     }
 }
 
@@ -159,12 +198,18 @@ struct Fence {
     raw: Arc<dyn backend::Fence>,
     log: Log,
     covers: Clock,
+    /// Only a steady proxy keeps track.
+    was_asked: Option<AtomicBool>,
 }
 
 // SAFETY: it answers as a real fence does.
 unsafe impl backend::Fence for Fence {
     fn is_done(&self) -> Result<bool> {
-        let is_done = self.raw.is_done()?;
+        self.log.attempt("is_done")?;
+        let is_done = match &self.was_asked {
+            Some(was_asked) => was_asked.swap(true, Relaxed) && self.raw.wait().map(|()| true)?,
+            None => self.raw.is_done()?,
+        };
         let mut ledger = self.log.call();
         if is_done {
             ledger.end(&self.covers);
@@ -173,6 +218,7 @@ unsafe impl backend::Fence for Fence {
     }
 
     fn wait(&self) -> Result<()> {
+        self.log.attempt("wait for a fence")?;
         self.raw.wait()?;
         self.log.call().end(&self.covers);
         Ok(())

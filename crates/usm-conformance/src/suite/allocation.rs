@@ -6,7 +6,7 @@ use usm::{
 };
 
 use crate::check::{Checked, Stop, case, refused, same};
-use crate::proxy::Quirks;
+use crate::proxy::{Failure, Plan, Quirks};
 use crate::rig::{KIB, MIB, Rig, alloc, noise, out_of_memory};
 
 tests! {
@@ -250,7 +250,7 @@ fn buffers_with_options_hold_values(rig: &Rig) -> Checked {
 fn a_driver_error_changes_nothing(rig: &Rig) -> Checked {
     rig.each_pool(Quirks::NONE, |device, kind| {
         let queue = device.queue()?;
-        device.ledger(|ledger| ledger.is_broken = true);
+        device.ledger(|ledger| ledger.plan = Some(Plan::new(Failure::Loss, 1)));
         for len in [KIB, 4 * MIB] {
             let error = alloc::<u8>(&queue, kind, len).err();
             let is_the_drivers = matches!(&error, Some(Error::Driver(it)) if it.code == -7);
@@ -259,7 +259,7 @@ fn a_driver_error_changes_nothing(rig: &Rig) -> Checked {
         let stats = device.stats(kind);
         check_eq!((stats.live_bytes, stats.peak_reserved_bytes), (0, 0));
         check_eq!(stats.reserved_bytes, 0);
-        device.ledger(|ledger| ledger.is_broken = false);
+        device.ledger(|ledger| ledger.plan = None);
         check_eq!(alloc::<u8>(&queue, kind, 4 * MIB)?.len(), 4 * MIB);
         Ok(())
     })

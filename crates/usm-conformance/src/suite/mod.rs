@@ -13,6 +13,7 @@ mod kernels;
 mod launches;
 mod limits;
 mod marks;
+mod model;
 mod ordering;
 mod random;
 mod raw;
@@ -46,4 +47,5 @@ pub(crate) const ALL: &[&[crate::Test]] = &[
     heap::TESTS,
     devices::TESTS,
     stress::TESTS,
+    model::TESTS,
 ];

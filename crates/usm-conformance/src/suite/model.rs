@@ -1,0 +1,53 @@
+//! Short [random programs](crate::model), from fixed seeds.
+
+use crate::check::Checked;
+use crate::model::{Model, Program};
+use crate::rig::Rig;
+
+tests! {
+    small_buffers_match_the_model [Bytes],
+    large_buffers_match_the_model [Bytes],
+    launches_match_the_model [Kernels],
+    two_devices_match_the_model [Bytes, Sibling],
+}
+
+/// An even seed runs on the device itself, and an odd one behind a proxy.
+fn play(rig: &Rig, model: &Model, seeds: &[u64], steps: usize) -> Checked {
+    for &seed in seeds {
+        let program = Program::new(seed, &rig.device);
+        let tally = model.play(rig, Program { steps, ..program })?;
+        check!(tally.operations() > steps as u64 / 2, "{tally:?}");
+    }
+    Ok(())
+}
+
+fn small_buffers_match_the_model(rig: &Rig) -> Checked {
+    play(
+        rig,
+        &Model::new(&rig.device).without_kernels(),
+        &[0, 1],
+        1500,
+    )
+}
+
+fn large_buffers_match_the_model(rig: &Rig) -> Checked {
+    play(
+        rig,
+        &Model::new(&rig.device).without_kernels(),
+        &[2, 3],
+        200,
+    )
+}
+
+fn launches_match_the_model(rig: &Rig) -> Checked {
+    let model = Model::new(&rig.device);
+    if rig.device.backend() != "native" {
+        rig.compile("USM_KERNEL void nothing() {}")??;
+    }
+    play(rig, &model, &[4, 5], 1000)
+}
+
+fn two_devices_match_the_model(rig: &Rig) -> Checked {
+    let model = Model::new(&rig.device).with(&rig.sibling()?);
+    play(rig, &model.without_kernels(), &[8], 1500)
+}
