@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use usm::{Device, DeviceBuffer, Error, Grid, Result};
+use usm::{Device, DeviceBuffer, Error, Grid, Kind, Result};
 
 crate::tests! {
     dropped_code_goes_at_the_next_load_or_trim: crate::once,
     a_closure_that_misreads_its_arguments_fails_its_queue: crate::once,
+    a_failed_queue_leaves_the_pool_to_the_others: crate::once,
 }
 
 fn dropped_code_goes_at_the_next_load_or_trim() -> Result<()> {
@@ -52,5 +53,32 @@ fn a_closure_that_misreads_its_arguments_fails_its_queue() -> Result<()> {
     run(1..1, &1_u32)?;
     assert!(run(1..3, &1_u32).is_err() && run(0..3, &1_u32).is_err());
     assert!(run(0..2, &1_u64).is_err() && run(0..2, &&bytes).is_err());
+    Ok(())
+}
+
+fn a_failed_queue_leaves_the_pool_to_the_others() -> Result<()> {
+    const LEN: usize = 2 << 20;
+    let device = Device::select("native")?;
+    device.set_limit(Kind::Device, 3 * LEN as u64)?;
+    let (failing, healthy) = (device.queue()?, device.queue()?);
+    let kernel = device.native_kernel("trap", |_| std::panic::resume_unwind(Box::new(())))?;
+    let alloc = |len| healthy.alloc::<u8, usm::kind::Device>(len);
+    let (alone, shared, spare) = (alloc(LEN)?, alloc(LEN)?, alloc(LEN)?);
+    let stall = healthy.stall(Duration::from_millis(50))?;
+    // SAFETY: nothing touches a buffer.
+    unsafe {
+        healthy.external(&[usm::Access::read(&shared)], |_| ())?;
+        failing.launch(&kernel, Grid::new(1, 1), (&alone, &shared))?;
+    }
+    assert!(failing.finish().is_err());
+    drop((alone, shared));
+    assert!(alloc(LEN).is_err(), "memory of failed work was reused");
+    drop((stall, spare));
+    // The second needs the page back from the driver, as a trim that meets the failure gives it.
+    for options in [usm::Options::new(), usm::Options::new().dedicated()] {
+        let mut buffer: DeviceBuffer<u8> = healthy.alloc_with(LEN, options)?;
+        healthy.fill(&mut buffer, 7)?;
+        assert!(healthy.to_vec(&buffer)? == vec![7; LEN]);
+    }
     Ok(())
 }

@@ -121,6 +121,7 @@ pub(crate) struct Line {
     pub(super) issued: AtomicU64,
     pub(super) fenced: AtomicU64,
     done: AtomicU64,
+    has_failed: AtomicBool,
     pub(super) fences: Mutex<VecDeque<Fenced>>,
     /// Whether another library owns the driver queue.
     pub(super) is_wrapped: AtomicBool,
@@ -146,6 +147,7 @@ impl Line {
             issued: AtomicU64::new(0),
             fenced: AtomicU64::new(0),
             done: AtomicU64::new(0),
+            has_failed: AtomicBool::new(false),
             wants_fence: AtomicBool::new(false),
             fences: Mutex::default(),
             is_wrapped: AtomicBool::new(false),
@@ -279,12 +281,18 @@ impl Line {
     /// Finds out what has ended, and sees to it that a later call can tell the same of `number`.
     /// It never blocks. A fault shows in the next wait; until then the work counts as unfinished.
     pub(crate) fn refresh(&self, number: u64) {
+        let mut recorded = Ok(());
         if self.fenced.load(Acquire) < number
             && let Some(driver) = self.driver.try_lock()
         {
-            _ = self.record_up_to(number, &mut driver.borrow_mut());
+            recorded = self.record_up_to(number, &mut driver.borrow_mut());
         }
-        _ = self.poll();
+        (self.has_failed).store(recorded.and(self.poll()).is_err(), Relaxed);
+    }
+
+    /// Whether the last [`refresh`](Self::refresh) met a fault, so that the work may never end.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.has_failed.load(Relaxed)
     }
 
     fn advance(&self, number: u64) {

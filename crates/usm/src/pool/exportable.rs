@@ -100,7 +100,10 @@ impl Pool {
             Ok(Ok(mapping))
         };
         let mapping = Arc::new(self.insist(len as u64, || match attempt()? {
-            Err(_) => self.device.release_all().and_then(|()| attempt()),
+            Err(_) => match (self.device.release_all(), attempt()?) {
+                (Err(fault), Err(_)) => Err(fault),
+                (_, outcome) => Ok(outcome),
+            },
             granted => Ok(granted),
         })?);
         let memory = mapping.clone().block(self.device, len);

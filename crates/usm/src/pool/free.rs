@@ -229,7 +229,9 @@ impl Free {
     /// Lets `taker` have the ranges that are busy on other lines, at the price of waiting for them.
     pub(super) fn borrow_all(&mut self, taker: &'static Line) {
         self.serve(taker);
-        for (colour, line) in self.coloured_lines().filter(|(_, line)| *line != taker) {
+        // A debt to a line that has failed would fail the work of every later block.
+        let may_lend = |(_, line): &(Colour, &Line)| *line != taker && !line.has_failed();
+        for (colour, line) in self.coloured_lines().filter(may_lend) {
             self.recolour(colour, |free, range| {
                 Some(free.owe(Stamp {
                     line,

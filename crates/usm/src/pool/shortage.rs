@@ -50,12 +50,16 @@ impl Pool {
             }
             let Err(bound) = outcome else { break };
             let calls = self.device.driver_calls();
-            match bound {
-                Bound::Limit(_) => self.device.release(self.flavour.kind)?,
-                _ => self.device.release_all()?,
-            }
+            let released = match bound {
+                Bound::Limit(_) => self.device.release(self.flavour.kind),
+                _ => self.device.release_all(),
+            };
             let has_released = self.device.driver_calls() != calls;
             outcome = self.scrape(arena, want, false)?;
+            if outcome.is_err() {
+                // What a fault kept from being released is then the cause of the shortage.
+                released?;
+            }
             if !has_released {
                 break;
             }

@@ -480,11 +480,12 @@ impl State {
         self.flush(usize::MAX);
         self.free.borrow_all(taker);
         for block in std::mem::take(&mut self.pending) {
-            block
-                .uses
-                .all()
-                .iter()
-                .for_each(|stamp| _ = self.free.owe(*stamp));
+            let uses = block.uses.all();
+            if uses.iter().any(|stamp| stamp.line.has_failed()) {
+                self.pending.push(block);
+                continue;
+            }
+            uses.iter().for_each(|stamp| _ = self.free.owe(*stamp));
             self.release_as(block, (COMMON, 0));
         }
     }

@@ -213,10 +213,11 @@ fn allocate(line: &Line, bytes: usize) -> Result<Box<dyn Allocation>> {
     if let Some(memory) = device.raw.allocate_staging(bytes)? {
         return Ok(memory);
     }
-    device.release_all()?;
+    let released = device.release_all();
     if let Some(memory) = device.raw.allocate_staging(bytes)? {
         return Ok(memory);
     }
+    released?;
     let cause = "a transfer needs it for staging: drop host buffers".into();
     let report = device.out_of_memory(kind, bytes as u64, cause)?;
     Err(Error::OutOfMemory(Box::new(report)))
