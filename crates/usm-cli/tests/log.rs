@@ -1,8 +1,12 @@
 //! Reading logs: their oddities, their spellings, their faults and the limits.
 
+use std::collections::HashMap;
 use std::io::{Read, Write};
 
 use flate2::{Compression, write::GzEncoder};
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
 use usm_cli::log::{Event, Log, LogError, MAX_STREAMS, Summary};
 
 const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream\n";
@@ -149,4 +153,58 @@ fn too_many_streams_are_refused() {
     let text = HEADER.to_owned() + &rows.collect::<String>();
     let expected = "line 1026: more than the limit of 1024 streams";
     assert_eq!(refusal(text.as_bytes()), expected);
+}
+
+/// Checks that a log is refused in plain text, or else gives events that a replay can trust.
+fn is_refused_or_sound(bytes: &[u8]) {
+    let (events, summary) = match read(bytes) {
+        Ok(read) => read,
+        Err(error) => return assert!(!error.cause.contains(char::is_control), "{error:?}"),
+    };
+    let mut live = HashMap::new();
+    for event in events {
+        let (Event::Allocate { slot, stream, .. } | Event::Free { slot, stream }) = event;
+        assert!(stream < summary.streams && (slot as u64) < summary.allocations);
+        match event {
+            Event::Allocate { bytes, .. } => {
+                assert!(bytes > 0 && live.insert(slot, bytes as u64).is_none());
+            }
+            Event::Free { .. } => assert!(live.remove(&slot).is_some()),
+        }
+    }
+    assert_eq!(summary.live_blocks, live.len());
+    assert_eq!(summary.live_bytes, live.values().sum());
+    let skipped = summary.empty_rows + summary.failed_allocations + summary.unknown_frees;
+    assert_eq!(
+        summary.events,
+        summary.allocations + summary.frees + skipped
+    );
+}
+
+/// Bytes that mean something to the reader, or any at all.
+fn insertion() -> impl Strategy<Value = Vec<u8>> {
+    let words = r#"[0-9]{1,21}|[,;"\t\r\n #]|0x|\(nil\)|free|allocate|\x{FEFF}"#;
+    prop_oneof![4 => words.prop_map(String::into_bytes), 1 => prop::collection::vec(any::<u8>(), 0..4)]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 1000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_damaged_log_is_refused_or_sound(
+        edits in prop::collection::vec((any::<Index>(), 0..4_usize, insertion()), 1..4),
+        is_packed in prop::bool::weighted(0.2),
+    ) {
+        let mut bytes = if is_packed { gzip(SAMPLE.as_bytes()) } else { SAMPLE.into() };
+        for (at, cut, insertion) in edits {
+            let at = at.index(bytes.len());
+            bytes.splice(at..(at + cut).min(bytes.len()), insertion);
+        }
+        is_refused_or_sound(&bytes);
+    }
 }

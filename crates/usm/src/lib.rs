@@ -36,6 +36,8 @@ mod kernel;
 mod order;
 mod pool;
 mod queue;
+#[cfg(test)]
+mod seeded;
 mod select;
 mod settings;
 #[cfg_attr(not(target_os = "linux"), path = "share/absent.rs")]

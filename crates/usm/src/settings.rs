@@ -128,4 +128,28 @@ mod tests {
             assert_eq!(parse_limit(bad), None, "{bad}");
         }
     }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded::config())]
+
+        #[test]
+        fn a_size_is_exact_or_else_no_bound(count in 0..=u64::MAX, shift in 0..64_u32, unit in 0..7_usize) {
+            let count = count >> shift;
+            let text = format!("{count}{}", ["", "kib", " mib", "gib", "tib", "pib", "eib"][unit]);
+            let bytes = count.saturating_mul(1 << (10 * unit));
+            assert_eq!(parse_limit(&text), Some(Limit::Bytes(bytes)));
+        }
+
+        #[test]
+        fn only_a_number_starts_a_limit(text in r"([0-9]{1,3}|[-+.e %]|gib|kb|inf|nan|(?s:.)){0,5}") {
+            match parse_limit(&text) {
+                Some(Limit::Percent(percent)) => assert!((0.0..=100.0).contains(&percent)),
+                Some(Limit::Bytes(_)) => {
+                    let number = text.trim().trim_start_matches(['+', '.']);
+                    assert!(number.starts_with(|c: char| c.is_ascii_digit()) && !text.contains('-'));
+                }
+                None => assert!(text.parse::<u64>().is_err()),
+            }
+        }
+    }
 }

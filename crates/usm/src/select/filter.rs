@@ -48,6 +48,7 @@ impl Filter {
                 && is_number(index.trim())
                 && is_number(source)
             {
+                let [previous, stem] = [previous, stem].map(str::escape_debug);
                 return Err(refuse(format!(
                     "`{source}` after `{previous}` can be read in two ways; write `{stem}:{source}` or `*:{source}`"
                 )));
@@ -192,6 +193,42 @@ mod tests {
         ] {
             let error = parse(text).unwrap_err().to_string();
             assert!(error.contains(cause), "{text:?}: {error}");
+        }
+    }
+
+    /// Every part of every term written out.
+    fn spelled(filter: &Filter) -> String {
+        let spell = |sign: &str, term: &Term| {
+            let device_type = term.device_type.map_or("*", DeviceType::name);
+            let index = term.index.map_or("*".into(), |index| index.to_string());
+            format!(
+                "{sign}{}:{device_type}:{index}",
+                term.backend.unwrap_or("*")
+            )
+        };
+        let wanted = filter.wanted.iter().map(|term| spell("", term));
+        let excluded = filter.excluded.iter().map(|term| spell("!", term));
+        Vec::from_iter(wanted.chain(excluded)).join(",")
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded::config())]
+
+        #[test]
+        fn a_filter_is_refused_in_plain_text_or_means_one_thing(
+            text in r"(cuda|Level-Zero|gpu|CPU|[0-9]{1,2}|[0-9]{20}|[:,]|[:,]|[*!]|[ \t\n]|(?s:.)){0,8}",
+        ) {
+            match parse(&text) {
+                Ok(filter) => assert_eq!(parse(&spelled(&filter)).unwrap(), filter),
+                Err(Error::InvalidFilter(why)) => assert!(!why.contains(char::is_control), "{why}"),
+                Err(error) => panic!("{error}"),
+            }
+        }
+
+        #[test]
+        fn an_ambiguous_index_is_refused_in_plain_text(text in r"cuda\s?:\s?0\s?,\s?1") {
+            let why = parse(&text).unwrap_err().to_string();
+            assert!(why.contains("two ways") && !why.contains(char::is_control), "{why:?}");
         }
     }
 }

@@ -173,4 +173,21 @@ mod tests {
         let expected = [Ok(1), Ok(2), Err(invalid), Err(ended)];
         assert_eq!([(); 4].map(|()| next()), expected);
     }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded::config())]
+
+        #[test]
+        fn a_damaged_description_is_refused_or_read_exactly(
+            damage in proptest::collection::vec((0..32_usize, proptest::num::u8::ANY), 1..4),
+        ) {
+            let mut bytes = Export::new(file(), 1000, "cuda GPU-1".into()).description();
+            damage.iter().for_each(|&(at, byte)| bytes[at] = byte);
+            if let Ok(export) = Export::from_parts(file(), &bytes) {
+                assert_eq!(export.description(), bytes);
+                assert!((1..=MAX_SIZE).contains(&(export.len as u64)));
+                assert!(!export.device.contains(char::is_control));
+            }
+        }
+    }
 }

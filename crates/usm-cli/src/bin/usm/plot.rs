@@ -151,4 +151,18 @@ mod tests {
         }
         assert!(plot.svg("", "").contains("live, peak 3.0 MiB"));
     }
+
+    #[test]
+    fn no_character_of_a_name_is_markup() {
+        let name = String::from_iter('\0'..='\u{10001}');
+        let tags = |svg: &str| svg.matches(['<', '>', '\n']).count();
+        let svg = Plot::default().svg(&name, &name);
+        assert_eq!(tags(&svg), tags(&Plot::default().svg("", "")));
+        assert_eq!(
+            svg.matches('&').count(),
+            2 * ["&amp;", "&lt;", "&gt;"].len()
+        );
+        let is_xml = |c| matches!(c, '\n' | ' '..='\u{fffd}' | '\u{10000}'..);
+        assert!(svg.chars().all(is_xml));
+    }
 }
