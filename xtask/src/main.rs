@@ -1,5 +1,6 @@
 //! Development tasks, run as `cargo xtask`.
 
+mod asan;
 mod bench;
 mod cargo;
 mod job;
@@ -40,6 +41,8 @@ enum Task {
     Soak,
     /// Check that the model tests fail when a safeguard of usm is taken out
     Mutate,
+    /// Run the suite on `native` under AddressSanitizer, which needs the nightly toolchain
+    Asan,
     /// Time usm beside its peers, fetching them if need be
     Bench(bench::Bench),
     /// Package the crates, and use them from outside the checkout
@@ -65,6 +68,7 @@ fn main() -> Result<ExitCode> {
         }
         Task::Soak => soak::run(),
         Task::Mutate => soak::mutate(),
+        Task::Asan => asan::run(),
         Task::Bench(bench) => bench.run(),
         Task::Package => package::run().map(|()| ExitCode::SUCCESS),
         Task::Bindings { check } => {
