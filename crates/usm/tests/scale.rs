@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use usm::backend::{Backend, Found};
-use usm::{Device, DeviceBuffer, Kind, Queue, Result};
+use usm::{Device, DeviceBuffer, Kind, Options, Queue, Result};
 
 const BLOCKS: usize = 60_000;
 
@@ -90,4 +90,74 @@ fn a_queue_is_not_held_up_however_many_others_are() -> Result<()> {
     late.finish()?;
     assert!(stalls.iter().all(usm::Stall::is_holding));
     Ok(())
+}
+
+/// A block is always free, but seldom the same one for long, and mostly busy on another queue.
+#[test]
+fn threads_that_fit_together_never_run_out() -> Result<()> {
+    const THREADS: usize = 4;
+    for len in [16 << 10, 2 << 20] {
+        let device = device()?;
+        device.set_limit(Kind::Device, (THREADS * len) as u64)?;
+        let work = || {
+            let queue = device.queue()?;
+            (0..20_000).try_for_each(|_| {
+                let mut buffer: DeviceBuffer<u8> = queue.alloc(len)?;
+                queue.fill(buffer.span_mut(..1)?, 1)
+            })
+        };
+        std::thread::scope(|scope| {
+            let threads = [(); THREADS].map(|()| scope.spawn(work));
+            (threads.into_iter()).try_for_each(|thread| thread.join().expect("no panic"))
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_free_during_the_wait_for_memory_is_waited_for_too() -> Result<()> {
+    let device = device()?;
+    let (busy, needy) = (device.queue()?, device.queue()?);
+    device.set_limit(Kind::Device, 16 << 20)?;
+    let use_up = |len| {
+        let stall = busy.stall(Duration::from_secs(10))?;
+        let mut buffer: DeviceBuffer<u8> = busy.alloc(len)?;
+        busy.fill(buffer.span_mut(..1)?, 1).map(|()| stall)
+    };
+    // Too short a pause can only hide a fault.
+    let pause = || std::thread::sleep(Duration::from_millis(100));
+    let first = use_up(16 << 20)?;
+    std::thread::scope(|scope| {
+        let dedicated = || needy.alloc_any::<u8>(Kind::Device, 8 << 20, Options::new().dedicated());
+        let request = scope.spawn(dedicated);
+        pause();
+        let second = use_up(2 << 20)?;
+        drop(first);
+        pause();
+        drop(second);
+        request.join().expect("no panic").map(drop)
+    })
+}
+
+/// The other thread always has work in flight, on a block that it takes from the cache and returns.
+#[test]
+fn a_thread_that_never_rests_does_not_keep_the_cache() -> Result<()> {
+    let device = device()?;
+    let (busy, needy) = (device.queue()?, device.queue()?);
+    device.set_limit(Kind::Device, 16 << 20)?;
+    let step = |len| {
+        let mut buffer: DeviceBuffer<u8> = busy.alloc(len)?;
+        let stall = busy.stall(Duration::from_millis(50))?;
+        busy.fill(buffer.span_mut(..1)?, 1).map(|()| stall)
+    };
+    let mut _stall = step(16 << 20)?;
+    std::thread::scope(|scope| {
+        let dedicated = || needy.alloc_any::<u8>(Kind::Device, 8 << 20, Options::new().dedicated());
+        let request = scope.spawn(dedicated);
+        while !request.is_finished() {
+            std::thread::sleep(Duration::from_millis(5));
+            _stall = step(2 << 20)?;
+        }
+        request.join().expect("no panic").map(drop)
+    })
 }

@@ -27,6 +27,8 @@ pub(super) struct Free {
     home: Option<&'static Line>,
     /// The line of each colour from [`FIRST_LINE`] on.
     lines: Vec<Option<&'static Line>>,
+    /// A bit for each colour whose ranges nobody may take or add to: see [`Free::freeze`].
+    frozen: u128,
     /// The last line to allocate, and how many times in a row it has.
     streak: (Option<&'static Line>, u64),
     /// The streak that makes a line home. It rises each time that proves wrong, since a home's
@@ -59,6 +61,7 @@ impl Free {
             zones: [Ranges::new(4 << 10), Ranges::new(1 << 20)],
             home: None,
             lines: Vec::new(),
+            frozen: 0,
             streak: (None, 0),
             patience: 0,
             debt: Stamps::default(),
@@ -102,13 +105,13 @@ impl Free {
         }
         self.streak = (
             Some(line),
-            if self.streak.0 == Some(line) {
+            if self.streak.0 == Some(line) && self.frozen == 0 {
                 self.streak.1 + 1
             } else {
                 1
             },
         );
-        if self.streak.1 > self.patience {
+        if self.streak.1 > self.patience && self.frozen == 0 {
             self.home = Some(line);
             if let Some(own) = self.colour_of(line) {
                 self.recolour(own, |_, range| Some((COMMON, range.number())));
@@ -120,7 +123,7 @@ impl Free {
     fn leave(&mut self, home: &'static Line) {
         self.home = None;
         self.patience = self.patience.saturating_mul(4).max(16);
-        if !self.lines.contains(&Some(home)) && !self.lines.contains(&None) {
+        if self.colour_of(home).is_none() && !self.lines.contains(&None) {
             self.lines.push(Some(home));
         }
         self.recolour(COMMON, |free, range| {
@@ -143,10 +146,22 @@ impl Free {
     }
 
     fn colour_of(&self, line: &'static Line) -> Option<Colour> {
-        self.lines
-            .iter()
-            .position(|known| *known == Some(line))
-            .map(|index| FIRST_LINE + index as Colour)
+        let mut known = (FIRST_LINE..).zip(&self.lines);
+        let own = known.find(|(colour, known)| **known == Some(line) && !self.is_frozen(*colour));
+        own.map(|(colour, _)| colour)
+    }
+
+    /// Keeps the busy ranges from everyone until their work has ended. Else a line that goes on
+    /// taking a part of one and giving it back would keep all of it busy for ever.
+    pub(super) fn freeze(&mut self) {
+        if let Some(home) = self.home {
+            self.leave(home);
+        }
+        (self.coloured_lines()).for_each(|(colour, _)| self.frozen |= 1 << colour);
+    }
+
+    fn is_frozen(&self, colour: Colour) -> bool {
+        self.frozen != 0 && self.frozen >> colour & 1 == 1
     }
 
     /// The colour and number for a range whose last use is `stamp`, unless colours have run out.
@@ -222,6 +237,7 @@ impl Free {
             });
             if self.ranges(colour).next().is_none() {
                 self.lines[usize::from(colour - FIRST_LINE)] = None;
+                self.frozen &= !(1 << colour);
             }
         }
     }
@@ -233,10 +249,8 @@ impl Free {
         let may_lend = |(_, line): &(Colour, &Line)| *line != taker && !line.has_failed();
         for (colour, line) in self.coloured_lines().filter(may_lend) {
             self.recolour(colour, |free, range| {
-                Some(free.owe(Stamp {
-                    line,
-                    number: range.number(),
-                }))
+                let number = range.number();
+                (!free.is_frozen(colour)).then(|| free.owe(Stamp { line, number }))
             });
         }
     }
@@ -248,7 +262,7 @@ impl Free {
         for (colour, line) in self
             .coloured_lines()
             .chain(home)
-            .filter(|(_, line)| Some(*line) != taker)
+            .filter(|(colour, line)| Some(*line) != taker || self.is_frozen(*colour))
         {
             let number = self
                 .ranges(colour)

@@ -8,7 +8,7 @@ use super::arena::Arena;
 use super::block::Zone;
 use super::state::Want;
 use super::{Memory, Pool};
-use crate::{Error, Result};
+use crate::{Error, Kind, Result};
 
 /// How often to release everything and try again while other threads keep freeing.
 const ROUNDS: usize = 16;
@@ -56,15 +56,33 @@ impl Pool {
             };
             let has_released = self.device.driver_calls() != calls;
             outcome = self.scrape(arena, want, false)?;
-            if outcome.is_err() {
-                // What a fault kept from being released is then the cause of the shortage.
-                released?;
+            if outcome.is_ok() {
+                break;
             }
-            if !has_released {
+            // What a fault kept from being released is the cause of the shortage.
+            released?;
+            if !self.freeze_busy(bound) && !has_released {
                 break;
             }
         }
         Ok(outcome)
+    }
+
+    /// Sets aside the memory that other threads freed during a release and that is still busy, so
+    /// that the next release gets it. Tells whether there was any.
+    fn freeze_busy(&self, bound: Bound) -> bool {
+        let helps = |kind: &Kind| *kind == self.flavour.kind || !matches!(bound, Bound::Limit(_));
+        let pools = (Kind::ALL.into_iter().filter(helps)).flat_map(|kind| self.device.pools(kind));
+        let mut found = false;
+        for arena in pools.flat_map(Pool::arenas) {
+            let mut state = arena.lock();
+            state.flush(usize::MAX);
+            if !state.awaited(None).is_empty() {
+                state.free.freeze();
+                found = true;
+            }
+        }
+        found
     }
 
     /// Looks in every zone of every arena, and grows as little as it can. If it `borrows`, it also
