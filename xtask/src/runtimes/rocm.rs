@@ -27,8 +27,8 @@ pub(super) fn runtimes() -> Vec<Runtime> {
     let current = MACHINES.map(|(name, about, machine)| {
         Runtime::new(name, about, move || {
             // HIP's streams share the copy engines, where a stalled stream's copy can hold up another's.
-            // So the copies that test overlap, of up to 256 KiB, use kernels. Larger ones use engines.
-            let setup = simulated(rocm()?, DEVICES)?.env("GPU_FORCE_BLIT_COPY_SIZE", "256");
+            // So those of up to 16 KiB use kernels, as they do by default in later versions.
+            let setup = simulated(rocm()?, DEVICES)?.env("GPU_FORCE_BLIT_COPY_SIZE", "16");
             Ok(machine.configure(setup))
         })
     });
