@@ -1,6 +1,8 @@
 //! Many blocks and many queues, on `native`. No test looks at a clock: one whose steps cost more
 //! with each block would take many minutes.
 
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use usm::backend::{Backend, Found};
@@ -160,4 +162,29 @@ fn a_thread_that_never_rests_does_not_keep_the_cache() -> Result<()> {
         }
         request.join().expect("no panic").map(drop)
     })
+}
+
+#[test]
+fn each_of_many_tasks_is_woken_once() -> Result<()> {
+    struct Task(usize, mpsc::Sender<usize>);
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {
+            _ = self.1.send(self.0);
+        }
+    }
+    let queue = device()?.queue()?;
+    let stall = queue.stall(Duration::from_secs(60))?;
+    let (mut mark, (wake, woken)) = (std::pin::pin!(queue.mark()), mpsc::channel());
+    for task in 0..BLOCKS {
+        let waker = Waker::from(Arc::new(Task(task, wake.clone())));
+        for _ in 0..2 {
+            let polled = mark.as_mut().poll(&mut Context::from_waker(&waker));
+            assert!(polled.is_pending());
+        }
+    }
+    drop((stall, wake));
+    let mut woken = Vec::from_iter(woken);
+    woken.sort_unstable();
+    assert!(woken.into_iter().eq(0..BLOCKS));
+    Ok(())
 }

@@ -15,6 +15,9 @@ use crate::sync::forever;
 use crate::transfer::Staging;
 use crate::{Error, Kind, Result};
 
+/// A new queue asks the driver about so many dropped ones, and the next about the following.
+const POLLED_LINES: usize = 16;
+
 pub(super) type Handler = Arc<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
 
 pub(crate) struct DeviceState {
@@ -41,7 +44,7 @@ pub(crate) struct DeviceState {
 #[derive(Default)]
 struct Lines {
     all: Vec<&'static Line>,
-    /// Those whose queue has been dropped, oldest first.
+    /// Those whose queue has been dropped, from the next to be polled.
     retired: Vec<&'static Line>,
 }
 
@@ -145,7 +148,10 @@ impl DeviceState {
         let index = retired
             .iter()
             .rposition(|line| line.last().is_done())
-            .or_else(|| retired.iter().position(is_idle));
+            .or_else(|| retired.iter().take(POLLED_LINES).position(is_idle));
+        if index.is_none() && retired.len() > POLLED_LINES {
+            retired.rotate_left(POLLED_LINES);
+        }
         index.map(|index| retired.remove(index))
     }
 

@@ -1,5 +1,6 @@
 //! Points in the work that a thread or a task can wait for.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
@@ -78,7 +79,8 @@ impl fmt::Debug for Mark {
 /// The tasks that wait for a line, and whether a thread is watching it for them.
 #[derive(Default)]
 pub(super) struct Sleepers {
-    tasks: Vec<(u64, Waker)>,
+    /// By the number awaited, and by the two addresses that tell wakers apart.
+    tasks: BTreeMap<(u64, usize, usize), Waker>,
     is_watched: bool,
     was_ever_watched: bool,
 }
@@ -97,13 +99,13 @@ fn wake_after(Stamp { line, number }: Stamp, waker: &Waker) -> Result<()> {
             })?;
         sleepers.is_watched = true;
     }
-    if !sleepers
-        .tasks
-        .iter()
-        .any(|(known, task)| *known == number && task.will_wake(waker))
-    {
-        sleepers.tasks.push((number, waker.clone()));
-    }
+    let task = waker.clone();
+    let key = (
+        number,
+        task.data().addr(),
+        &raw const *task.vtable() as usize,
+    );
+    sleepers.tasks.entry(key).or_insert(task);
     Ok(())
 }
 
@@ -113,10 +115,8 @@ fn watch(line: &'static Line) {
     loop {
         let mut sleepers = line.sleepers.lock();
         let done = line.done();
-        let due: Vec<_> = sleepers
-            .tasks
-            .extract_if(.., |(number, _)| has_failed || *number <= done)
-            .collect();
+        let later = (if has_failed { u64::MAX } else { done + 1 }, 0, 0);
+        let due = Vec::from_iter(sleepers.tasks.extract_if(..later, |_, _| true));
         sleepers.is_watched = !sleepers.tasks.is_empty();
         let is_needed = sleepers.is_watched;
         drop(sleepers);
