@@ -13,7 +13,9 @@ pub(crate) fn run() -> Result<ExitCode> {
         command.args(["run", "nightly", program]);
         command
     };
-    let host = match fetch::output(nightly("rustc").args(["--print", "host-tuple"])) {
+    let mut rustc = nightly("rustc");
+    rustc.args(["--print", "host-tuple"]);
+    let host = match fetch::output(rustc.env_remove("RUST_BACKTRACE")) {
         Ok(host) => host,
         Err(error) => {
             println!("skipped AddressSanitizer, which needs rustup's nightly toolchain: {error:#}");
