@@ -6,13 +6,14 @@ use usm::{AnyBuffer, Buffer, Grain, Kind, Options, Queue, UsmKind, kind};
 
 use crate::check::same;
 use crate::model::shadow::{length, part};
-use crate::model::worker::{Miss, Step, Worker};
+use crate::model::worker::{Miss, Step, Worker, only_if};
 use crate::model::world::Item;
 use crate::rig::MIB;
 
 actions! {
     alloc: 150,
     alloc_typed: 30,
+    scatter: 4,
     discard: 60,
     verify: 20,
     split: 10,
@@ -100,6 +101,36 @@ fn alloc_typed(w: &mut Worker) -> Step {
         _ => {}
     }
     Ok(())
+}
+
+/// Takes pages up to the limit and drops every other one while it is busy, so that a larger buffer
+/// must be stitched from them.
+fn scatter(w: &mut Worker) -> Step {
+    const PAGE: usize = 2 * MIB;
+    let (program, (_, mut slot)) = (w.world.program, w.slot(|_| true)?);
+    only_if(program.largest > PAGE)?;
+    let (lane, mut pages) = (w.lane_of(0), Vec::new());
+    let alloc = |len| {
+        lane.queue
+            .alloc_any::<u8>(Kind::Device, len, Options::new())
+    };
+    while pages.len() * PAGE < program.limit(Kind::Device) {
+        match alloc(PAGE) {
+            Err(usm::Error::OutOfMemory(_)) => break,
+            page => pages.push(page?),
+        }
+    }
+    for page in &mut pages {
+        lane.queue.fill(page.span_mut(..256)?, 0)?;
+    }
+    let _kept = Vec::from_iter(pages.into_iter().step_by(2));
+    let (len, value) = (
+        w.rng.usize(PAGE + 1..=program.largest.min(2 * PAGE)),
+        w.rng.u8(..),
+    );
+    let item = slot.insert(Item::new(alloc(len)?, 0));
+    let lane = w.lane(&[item])?;
+    item.write(0, &vec![value; len], |span| lane.queue.fill(span, value))
 }
 
 fn discard(w: &mut Worker) -> Step {
