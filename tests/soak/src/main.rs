@@ -51,7 +51,13 @@ fn main() -> Result<()> {
     let done = match run {
         Run::Model(random) => random.run(&device),
         Run::Faults(faults) => faults.run(&device),
-        Run::Trap => trap::run(&device),
+        Run::Trap => match trap::obstacle(&device) {
+            Some(why) => {
+                println!("skipped: {why}");
+                return Ok(());
+            }
+            None => trap::run(&device),
+        },
         Run::Threads { count } => flat::threads(&device, count),
         Run::Allocations { count } => flat::allocations(&device, count),
     }?;

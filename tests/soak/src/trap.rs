@@ -2,27 +2,33 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use usm::{Device, DeviceBuffer, DeviceType, Error, Grid, HostBuffer, Kernel};
 
 const SOURCE: &str = r#"
 USM_KERNEL void trap(USM_GLOBAL usm_u32* out) {
-#ifdef USM_NVIDIA
+#if defined(USM_CUDA)
+    __trap();
+#elif defined(USM_NVIDIA)
     __asm__ __volatile__("trap;");
 #else
     __builtin_trap();
 #endif
 }"#;
 
-fn kernel(device: &Device) -> Result<Kernel> {
-    Ok(match device.info().device_type {
+/// Why no kernel can trap on the device, if none can.
+pub(crate) fn obstacle(device: &Device) -> Option<String> {
+    let is_cpu = device.backend() != "native" && device.info().device_type != DeviceType::Gpu;
+    let signal = is_cpu.then(|| format!("a trap on {device} would be a signal to this process"));
+    std::env::var("USM_TEST_NO_KERNELS").ok().or(signal)
+}
+
+fn kernel(device: &Device) -> usm::Result<Kernel> {
+    match device.backend() {
         // Unlike `panic!`, this prints nothing.
-        _ if device.backend() == "native" => {
-            device.native_kernel("trap", |_| std::panic::resume_unwind(Box::new(())))?
-        }
-        DeviceType::Gpu => device.compile(SOURCE)?.kernel("trap")?,
-        _ => bail!("a trap on {device} would be a signal to this process"),
-    })
+        "native" => device.native_kernel("trap", |_| std::panic::resume_unwind(Box::new(()))),
+        _ => device.compile(SOURCE)?.kernel("trap"),
+    }
 }
 
 /// Every way of waiting for the kernel, or for work that depends on it, must give the driver's

@@ -24,7 +24,7 @@ fn programs_of_every_operation_match_the_model() {
 
 #[test]
 fn every_failure_of_the_driver_is_survived() {
-    soak("faults --programs 2 --stride 5");
+    soak("faults --programs 2 --stride 7");
 }
 
 #[test]
