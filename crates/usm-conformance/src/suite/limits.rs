@@ -11,6 +11,7 @@ use crate::rig::{KIB, MIB, Rig, alloc, exhaust, filled, is_all, out_of_memory, q
 use crate::stall::Stall;
 
 tests! {
+    a_transfer_waits_for_staging_rather_than_fail [Bytes],
     statistics_agree_with_the_driver,
     trimming_keeps_live_buffers [Bytes],
     running_out_gives_figures_and_does_no_harm,
@@ -223,4 +224,25 @@ fn oversubscription_can_be_asked_for(rig: &Rig) -> Checked {
     }
     drop(queue.alloc_any::<u8>(Kind::Shared, 20 * MIB, options)?);
     out_of_memory(alloc::<u8>(&queue, Kind::Shared, 20 * MIB)).map(drop)
+}
+
+/// There is room for one queue's staging memory, but not for two, nor for one and a large buffer.
+fn a_transfer_waits_for_staging_rather_than_fail(rig: &Rig) -> Checked {
+    let capacity = 48 * MIB;
+    let [a, b] = &queues(&*rig.private(Quirks {
+        capacity,
+        ..Quirks::NONE
+    })?)?;
+    let mut x = filled(a, Kind::Device, MIB, 0)?;
+    let mut y = filled(b, Kind::Device, MIB, 0)?;
+    let mut stalls = Vec::new();
+    for (queue, buffer) in [(a, &mut x), (b, &mut y)] {
+        // The first upload pins the memory, which takes longer than a brief stall.
+        queue.upload(&vec![0; MIB], &mut *buffer)?;
+        stalls.push(Stall::brief(queue)?);
+        queue.upload(&vec![1; MIB], buffer)?;
+    }
+    alloc::<u8>(a, Kind::Host, 24 * MIB)?;
+    is_all(a, &x, 1)?;
+    is_all(a, &y, 1)
 }

@@ -200,14 +200,13 @@ impl DeviceState {
             .fold(Ok(()), Result::and)
     }
 
-    /// Gives back all cached memory, and the staging memory that is idle.
+    /// Gives back all cached memory, and the staging memory that no transfer has.
     pub(crate) fn release_all(&self) -> Result<()> {
-        let released = Kind::ALL
+        let released: Result<()> = Kind::ALL
             .map(|kind| self.release(kind))
             .into_iter()
             .collect();
-        self.staging.release_idle();
-        released
+        released.and(self.staging.release())
     }
 
     /// Waits for the queues that have been dropped, and releases their driver queues.

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use usm_core::{Address, Allocation, Request};
 
 use super::pin_huge_pages;
-use crate::order::{Line, Stamp};
+use crate::order::{Line, Stamp, Stamps};
 use crate::{Error, Kind, Result};
 
 /// A ring for those who move little at a time.
@@ -16,6 +16,8 @@ const SMALL: usize = 512 << 10;
 const LARGE: usize = 32 << 20;
 /// The most that is taken at once.
 pub(super) const MOST: usize = 4 << 20;
+/// How often to release everything and try again while other threads keep giving rings back.
+const ROUNDS: usize = 16;
 
 /// Positions count bytes without end, and wrap around in `memory`.
 struct Ring {
@@ -49,7 +51,13 @@ impl Staging {
         self.bytes.load(Relaxed)
     }
 
-    pub(crate) fn release_idle(&self) {
+    /// Waits for the work on the rings that no transfer has, and frees them.
+    pub(crate) fn release(&self) -> Result<()> {
+        let mut uses = Stamps::default();
+        for &Ring { line, ref busy, .. } in self.rings.lock().iter() {
+            (busy.back()).inspect(|&&(_, number)| uses.add(Stamp { line, number }));
+        }
+        let waited = uses.iter().map(|it| it.wait()).fold(Ok(()), Result::and);
         let idle: Vec<_> = self
             .rings
             .lock()
@@ -58,6 +66,7 @@ impl Staging {
         for ring in idle {
             self.bytes.fetch_sub(ring.memory.size() as u64, Relaxed);
         }
+        waited
     }
 
     /// The line's own largest ring of at least `size`, or else the smallest idle one.
@@ -213,11 +222,16 @@ fn allocate(line: &Line, bytes: usize) -> Result<Box<dyn Allocation>> {
     if let Some(memory) = device.raw.allocate_staging(bytes)? {
         return Ok(memory);
     }
-    let released = device.release_all();
-    if let Some(memory) = device.raw.allocate_staging(bytes)? {
-        return Ok(memory);
+    for _ in 0..ROUNDS {
+        let released = device.release_all();
+        if let Some(memory) = device.raw.allocate_staging(bytes)? {
+            return Ok(memory);
+        }
+        released?;
+        if device.staging.rings.lock().is_empty() {
+            break;
+        }
     }
-    released?;
     let cause = "a transfer needs it for staging: drop host buffers".into();
     let report = device.out_of_memory(kind, bytes as u64, cause)?;
     Err(Error::OutOfMemory(Box::new(report)))
