@@ -35,13 +35,16 @@ pub(crate) fn run(only: &[String], require_all: bool) -> Result<ExitCode> {
         let mut tests = cargo::command();
         tests.args(["test", "--workspace", "--no-fail-fast"]);
         tests.env("USM_DEVICE", "native");
-        let job = Job {
-            name: "workspace, and the suite on native".into(),
-            commands: vec![tests],
+        let mut loom = cargo::command();
+        loom.args(["test", "--manifest-path", "tests/loom/Cargo.toml"]);
+        let job = |name: &str, command| Job {
+            name: name.into(),
+            commands: vec![command],
             timeout: WORKSPACE_TIMEOUT,
             check: None,
         };
-        session.run(vec![job], 1)?;
+        let workspace = job("workspace, and the suite on native", tests);
+        session.run(vec![workspace, job("loom", loom)], LANES)?;
     }
 
     let mut jobs = Vec::new();

@@ -10,7 +10,7 @@ USM_KERNEL void trap(USM_GLOBAL usm_u32* out) {
 #if defined(USM_CUDA)
     __trap();
 #elif defined(USM_NVIDIA)
-    __asm__ __volatile__("trap;");
+    USM_PTX("trap;");
 #else
     __builtin_trap();
 #endif
