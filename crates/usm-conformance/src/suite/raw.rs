@@ -6,13 +6,14 @@ use usm::backend::{self, Gate};
 use usm::{AnyBuffer, Device, Error, Kind, Queue};
 
 use crate::check::{Checked, Stop};
-use crate::proxy::Quirks;
+use crate::proxy::{Failure, Plan, Quirks, is_planned};
 use crate::rig::{KIB, Rig, alloc, exhaust, filled, is_all, queues};
 use crate::stall::Stall;
 
 tests! {
     a_wrapped_queue_covers_its_owners_work [Bytes],
     a_wrapped_queue_is_fenced_and_let_go [Bytes],
+    an_unfenced_queue_gives_its_own_error [Bytes],
     a_raw_free_covers_unseen_work [Bytes],
     a_raw_free_without_a_queue_covers_all [Bytes],
     a_raw_free_in_a_loan_covers_the_loan [Bytes],
@@ -93,6 +94,20 @@ fn a_wrapped_queue_is_fenced_and_let_go(rig: &Rig) -> Checked {
     is_all(&other, &x, 4)?;
     drop((gate, owner));
     is_all(&next, &y, 3)
+}
+
+/// What stands in for the fence is `usm`'s own, and no driver may be asked to wait for it.
+fn an_unfenced_queue_gives_its_own_error(rig: &Rig) -> Checked {
+    let device = rig.private(Quirks::NONE)?;
+    let other = device.queue()?;
+    let (_owner, queue) = Owner::wrapped(rig, &device)?;
+    let mut x = alloc::<u8>(&queue, Kind::Device, KIB)?;
+    queue.fill(&mut x, 1)?;
+    device.ledger(|ledger| ledger.plan = Some(Plan::new(Failure::Once, 1)));
+    drop(queue);
+    let filled = other.fill(&mut x, 2);
+    check!(filled.as_ref().is_err_and(is_planned), "it gave {filled:?}");
+    rig.abandon(&device)
 }
 
 fn a_raw_free_covers_unseen_work(rig: &Rig) -> Checked {

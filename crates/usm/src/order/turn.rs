@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use usm_core::Handle;
 
 use super::line::Driver;
+use super::unseen::Settled;
 use super::{Line, Mode, Stamp, Stamps, capture};
 use crate::Result;
 use crate::pool::Memory;
@@ -176,7 +177,10 @@ fn lock_after(line: &'static Line, conflicts: &Stamps) -> Result<Locked> {
         if !line.device.shares_platform_with(stamp.line.device) {
             stamp.wait()?;
         } else if let Some((number, fence)) = stamp.line.fence(stamp.number)? {
-            fences.push((Stamp { number, ..*stamp }, fence));
+            match fence.downcast::<Settled>() {
+                Some(_) => stamp.wait()?,
+                None => fences.push((Stamp { number, ..*stamp }, fence)),
+            }
         }
     }
     let locked = lock(line);

@@ -14,8 +14,8 @@ use super::line::Driver;
 use super::{Line, Stamp, Stamps};
 use crate::Result;
 
-/// A fence whose outcome is known.
-struct Settled(Result<()>);
+/// A fence whose outcome is known. It is no backend's, so only the CPU can wait for it.
+pub(super) struct Settled(Result<()>);
 
 // SAFETY: it is made with success only after all of its line's work has ended.
 unsafe impl Fence for Settled {
