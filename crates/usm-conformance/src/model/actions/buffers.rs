@@ -110,26 +110,26 @@ fn scatter(w: &mut Worker) -> Step {
     let (program, (_, mut slot)) = (w.world.program, w.slot(|_| true)?);
     only_if(program.largest > PAGE)?;
     let (lane, mut pages) = (w.lane_of(0), Vec::new());
-    let alloc = |len| {
-        lane.queue
-            .alloc_any::<u8>(Kind::Device, len, Options::new())
-    };
+    let alloc = |len, options| lane.queue.alloc_any::<u8>(Kind::Device, len, options);
     while pages.len() * PAGE < program.limit(Kind::Device) {
-        match alloc(PAGE) {
+        match alloc(PAGE, Options::new().alignment(PAGE)) {
             Err(usm::Error::OutOfMemory(_)) => break,
             page => pages.push(page?),
         }
     }
     for page in &mut pages {
         lane.queue.fill(page.span_mut(..256)?, 0)?;
+        lane.queue.fill(page.span_mut(PAGE - 256..)?, 0)?;
     }
     let _kept = Vec::from_iter(pages.into_iter().step_by(2));
     let (len, value) = (
         w.rng.usize(PAGE + 1..=program.largest.min(2 * PAGE)),
         w.rng.u8(..),
     );
-    let item = slot.insert(Item::new(alloc(len)?, 0));
-    let lane = w.lane(&[item])?;
+    let item = slot.insert(Item::new(alloc(len, Options::new())?, 0));
+    let lane = w.world.sites[0].lanes[w.rng.usize(..program.lanes)]
+        .lock()
+        .clone();
     item.write(0, &vec![value; len], |span| lane.queue.fill(span, value))
 }
 
