@@ -12,13 +12,14 @@ use usm::{AnyBuffer, Device, Kind, Options};
 #[global_allocator]
 static HEAP: Cap<System> = Cap::new(System, usize::MAX);
 
-/// A run has this many rounds. The most that the first half uses is what the second is held to.
+/// A run has this many rounds, and the first half of them warms the pools up.
 const ROUNDS: u64 = 20;
-/// What each figure may still grow by, since its peak depends on how threads and queues interleave.
-const SLACK: [(&str, u64); 3] = [
-    ("heap", 256 << 10),
-    ("resident", 32 << 20),
-    ("reserved", 16 << 20),
+/// What the peak of each figure may still grow by in the median round, and in all. A leak shows in
+/// every round. A step comes whenever threads first contend, and one of them gets its own arena.
+const SLACK: [(&str, u64, u64); 3] = [
+    ("heap", 4 << 10, 2 << 20),
+    ("resident", 4 << 20, 128 << 20),
+    ("reserved", 2 << 20, 128 << 20),
 ];
 
 fn usage(device: &Device) -> Result<[u64; 3]> {
@@ -37,20 +38,21 @@ fn usage(device: &Device) -> Result<[u64; 3]> {
 }
 
 fn is_flat(device: &Device, mut round: impl FnMut() -> Result<()>) -> Result<String> {
-    let mut peaks = [[0; 3]; 2];
-    for index in 0..ROUNDS {
+    let mut peaks = vec![[0; 3]];
+    for _ in 0..ROUNDS {
         round()?;
-        let peak = &mut peaks[usize::from(index >= ROUNDS / 2)];
-        for (peak, now) in peak.iter_mut().zip(usage(device)?) {
-            *peak = now.max(*peak);
-        }
+        let (before, now) = (peaks[peaks.len() - 1], usage(device)?);
+        peaks.push(std::array::from_fn(|index| before[index].max(now[index])));
     }
     let mut figures = Vec::new();
-    for (index, (name, slack)) in SLACK.into_iter().enumerate() {
-        let [early, late] = peaks.map(|peak| peak[index]);
-        let figure = format!("{name} {} then {} KiB", early >> 10, late >> 10);
-        ensure!(late <= early + slack, "memory use grows: {figure}");
-        figures.push(figure);
+    for (index, (name, usually, in_all)) in SLACK.into_iter().enumerate() {
+        let warm = Vec::from_iter(peaks[peaks.len() / 2..].iter().map(|peak| peak[index]));
+        let mut steps = Vec::from_iter(warm.array_windows().map(|[before, after]| after - before));
+        steps.sort_unstable();
+        let (early, late) = (warm[0], warm[warm.len() - 1]);
+        let is_flat = steps[(steps.len() - 1) / 2] <= usually && late - early <= in_all;
+        ensure!(is_flat, "{name} memory grows by the round: {warm:?} bytes");
+        figures.push(format!("{name} {} then {} KiB", early >> 10, late >> 10));
     }
     Ok(figures.join(", "))
 }
