@@ -50,6 +50,9 @@ struct Bench {
 }
 
 fn main() -> Result<ExitCode> {
+    if std::env::var_os(groups::operations::START_UP).is_some() {
+        return groups::operations::start_up().map(|()| ExitCode::SUCCESS);
+    }
     let arguments = Arguments::parse();
     let bench = Bench {
         device: (arguments.device.as_deref()).map_or_else(Device::from_env, Device::select)?,

@@ -49,7 +49,7 @@ pub(super) fn run(bench: &Bench) -> Result<Vec<Table>> {
     table.column("usm", pairs.map(|[ours, _]| ours));
     table.peer("Driver", Ok(pairs.map(|[_, driver]| driver).into()));
     table.compare("usm / driver", |ours, driver| ours / driver);
-    table.note("usm fences a copy into host memory, so that reading it waits for no later work.");
+    table.note("usm fences copies into host memory, up to 32 small ones at a time.");
     Ok(vec![table])
 }
 

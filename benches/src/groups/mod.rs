@@ -8,6 +8,7 @@ pub(crate) mod footprint;
 mod heap;
 mod launch;
 mod million;
+pub(crate) mod operations;
 mod transfers;
 mod umf;
 mod warm;
@@ -31,6 +32,8 @@ pub(crate) enum Group {
     Calls,
     /// Launching kernels beside cuLaunchKernel
     Launch,
+    /// Start-up and every other operation, tiny and huge, on any device
+    Operations,
     /// Allocating each kind on the device beside `native`
     Warm,
     /// `native` beside UMF's pools
@@ -54,6 +57,7 @@ impl Group {
             Self::Calls => calls::run(bench),
             Self::Launch => launch::run(bench),
             Self::Transfers => transfers::run(bench),
+            Self::Operations => operations::run(bench),
             Self::Warm => warm::run(bench),
             Self::Umf => umf::run(bench),
             Self::Dpctl => dpctl::run(bench),

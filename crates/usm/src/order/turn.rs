@@ -17,6 +17,9 @@ use crate::sync::fork;
 /// A fence at least this often lets the pool see a busy queue's progress.
 const OPERATIONS_PER_FENCE: u64 = 1024;
 
+/// A fence costs a third of a brief operation, so up to this many in a row share one.
+const BRIEF_PER_FENCE: u64 = 32;
+
 /// One buffer that an operation touches.
 pub(crate) type Touch<'a> = (&'a Memory, Mode);
 
@@ -30,6 +33,7 @@ pub(crate) struct Turn<'a> {
     /// `None` once numbered.
     touches: Option<&'a [Touch<'a>]>,
     is_lent: bool,
+    is_brief: bool,
 }
 
 impl<'a> Turn<'a> {
@@ -38,10 +42,28 @@ impl<'a> Turn<'a> {
     /// The usual case is inlined, and builds the turn in one place so that it is never copied.
     #[inline(always)]
     pub(crate) fn begin(line: &'static Line, touches: &'a [Touch<'a>]) -> Result<Self> {
+        Self::begin_as(line, touches, false)
+    }
+
+    /// The same, for an operation that takes only microseconds if it `is_brief`.
+    #[inline(always)]
+    pub(crate) fn begin_as(
+        line: &'static Line,
+        touches: &'a [Touch<'a>],
+        is_brief: bool,
+    ) -> Result<Self> {
         fork::check()?;
         let is_plain = |(memory, _): &Touch<'_>| memory.is_only_used_on(line);
         let (driver, touches) = if touches.iter().all(is_plain) && !capture::is_under_way() {
-            (lock(line), touches)
+            let shares = is_brief && line.can_share_fence();
+            (
+                if shares {
+                    line.driver.lock()
+                } else {
+                    lock(line)
+                },
+                touches,
+            )
         } else {
             lock_after_conflicts(line, touches)?
         };
@@ -50,6 +72,7 @@ impl<'a> Turn<'a> {
             driver,
             touches: Some(touches),
             is_lent: false,
+            is_brief,
         })
     }
 
@@ -60,6 +83,7 @@ impl<'a> Turn<'a> {
             driver: lock_after(line, work)?,
             touches: Some(&[]),
             is_lent: false,
+            is_brief: false,
         })
     }
 
@@ -115,7 +139,9 @@ impl<'a> Turn<'a> {
         for (memory, mode) in touches {
             memory.uses().note(*mode, stamp);
         }
-        if fence
+        if fence && self.is_brief && driver.loans == 0 && line.can_share_fence() {
+            line.fence_soon();
+        } else if fence
             || driver.loans > 0
             || stamp.number - line.fenced.load(Relaxed) >= OPERATIONS_PER_FENCE
         {
@@ -193,4 +219,16 @@ fn lock_after(line: &'static Line, conflicts: &Stamps) -> Result<Locked> {
         }
     }
     Ok(locked)
+}
+
+impl Line {
+    /// Whether brief operations are coming in a burst, with nobody waiting between them, so that
+    /// their fence can be left until something longer follows.
+    #[inline(always)]
+    fn can_share_fence(&self) -> bool {
+        let fenced = self.fenced.load(Relaxed);
+        self.done() < fenced
+            && self.issued.load(Relaxed).wrapping_sub(fenced) < BRIEF_PER_FENCE
+            && !self.is_wrapped.load(Relaxed)
+    }
 }

@@ -61,7 +61,7 @@ impl Queue {
             return self.copy_across(src, dst);
         }
         let touches = [src.touch(Mode::Read), dst.touch(Mode::Write)];
-        let turn = Turn::begin(self.line, &touches)?;
+        let turn = Turn::begin_as(self.line, &touches, dst.len < WORTH_A_FENCE)?;
         // SAFETY: the borrows keep the ranges apart, and the turn checks, orders and stamps them.
         unsafe { turn.queue().copy(src.address(), dst.address(), dst.len) }?;
         // The CPU will want to read the result, or to refill the source, before later work ends.
@@ -93,7 +93,7 @@ impl Queue {
             return self.repeat(dst, period.unwrap_or(value));
         };
         let touches = [dst.touch(Mode::Write)];
-        let turn = Turn::begin(self.line, &touches)?;
+        let turn = Turn::begin_as(self.line, &touches, dst.len < WORTH_A_FENCE)?;
         // SAFETY: the pattern suits the driver, and the turn checks, orders and stamps the range.
         unsafe { turn.queue().fill(dst.address(), pattern, dst.len) }?;
         turn.end(dst.memory.kind().is_host_accessible()).map(drop)
