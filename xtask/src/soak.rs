@@ -53,19 +53,19 @@ const MUTANTS: &[[&str; 4]] = &[
     ],
     [
         "a new block's inheritance of its range's last use",
-        "pool/state.rs",
+        "pool/state/mod.rs",
         "block.uses.reset(want.line, number);",
         "block.uses.reset(want.line, number * 0);",
     ],
     [
         "a split block's inheritance of its halves' uses",
-        "pool/state.rs",
+        "pool/state/halves.rs",
         "parent.uses.inherit(&half.uses);",
         "",
     ],
     [
         "the check for work on a page before it is stitched",
-        "pool/state.rs",
+        "pool/state/mod.rs",
         "last_use = last_use.max(number);",
         "last_use = last_use.min(number);",
     ],

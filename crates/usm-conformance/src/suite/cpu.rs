@@ -12,6 +12,7 @@ tests! {
     writing_waits_for_a_read [Bytes],
     reading_overlaps_a_read [Bytes],
     a_result_does_not_wait_for_later_work [Bytes],
+    a_burst_of_small_results_does_not_wait_either [Bytes],
     forgetting_a_borrow_ends_no_wait [Bytes],
     new_bytes_never_change_under_a_slice [Bytes],
     an_upload_follows_a_read [Bytes],
@@ -93,6 +94,22 @@ fn a_result_does_not_wait_for_later_work(rig: &Rig) -> Checked {
         let stall = Stall::long(queue)?;
         queue.fill(&mut step, 2)?;
         same(x.host()?, &vec![0; LEN])?;
+        stall.was_not_awaited()
+    }
+    on_both_kinds!(rig, body)
+}
+
+fn a_burst_of_small_results_does_not_wait_either(rig: &Rig) -> Checked {
+    fn body<K: HostAccessible>(
+        queue: &Queue,
+        mut x: Buffer<u8, K>,
+        step: DeviceBuffer<u8>,
+    ) -> Checked {
+        for at in 0..40 {
+            queue.copy(step.span(..1)?, x.span_mut(at..=at)?)?;
+        }
+        let stall = Stall::long(queue)?;
+        same(&x.host()?[..40], &[0; 40])?;
         stall.was_not_awaited()
     }
     on_both_kinds!(rig, body)

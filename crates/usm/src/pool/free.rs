@@ -9,7 +9,7 @@
 use usm_alloc::{Colour, Id, Range, Ranges, Run};
 
 use super::block::Zone;
-use super::state::Want;
+use super::want::Want;
 use crate::order::{Line, Stamp, Stamps};
 
 /// Idle, or busy on the home line.

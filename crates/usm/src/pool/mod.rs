@@ -22,6 +22,7 @@ mod shortage;
 mod slabs;
 mod state;
 mod views;
+mod want;
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -38,7 +39,7 @@ use self::block::{Block, Zone};
 pub use self::lookup::{PointerInfo, pointer_info, pointer_kind};
 pub(crate) use self::memory::Memory;
 pub(crate) use self::pins::Pinned;
-use self::state::Want;
+use self::want::Want;
 use crate::device::DeviceState;
 use crate::order::{Line, capture};
 use crate::queue::Advised;

@@ -7,7 +7,7 @@ use usm_alloc::MAX_SIZE;
 
 use super::arena::Arena;
 use super::block::Block;
-use super::state::Want;
+use super::want::Want;
 use super::{Memory, Pool};
 use crate::insight::debug::{self, GUARD};
 use crate::order::capture;

@@ -18,8 +18,9 @@ use super::arena::Arena;
 use super::block::{Block, NO_CLASS, Origin, Zone};
 use super::free::{COMMON, HOLE};
 use super::registry::{Place, Registration};
-use super::state::{State, Stitch, Want};
+use super::state::{State, Stitch};
 use super::views::Views;
+use super::want::Want;
 use crate::Result;
 
 /// The arena grows freely until it holds this many thousandths more than its live peak.

@@ -6,7 +6,7 @@ use usm_core::OutOfMemory;
 use super::account::{Bound, Grown};
 use super::arena::Arena;
 use super::block::Zone;
-use super::state::Want;
+use super::want::Want;
 use super::{Memory, Pool};
 use crate::{Error, Kind, Result};
 

@@ -15,7 +15,8 @@ use super::arena::Arena;
 use super::block::{Block, Zone};
 use super::free::COMMON;
 use super::registry::{Place, Registration};
-use super::state::{State, Want};
+use super::state::State;
+use super::want::Want;
 use crate::transfer::pin_huge_pages;
 use crate::{Kind, Result};
 

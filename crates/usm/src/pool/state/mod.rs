@@ -1,75 +1,22 @@
 //! What an arena's lock protects: turning free ranges into blocks and back. It calls no driver.
 
+mod halves;
+mod release;
+
 use std::collections::{BTreeMap, HashMap};
 use std::hint::select_unpredictable;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use usm_alloc::pages::Piece;
-use usm_alloc::{Colour, Id, Range, UNIT, class};
+use usm_alloc::{Id, Range, UNIT, class};
 
-use super::block::{Block, LABELLED, NO_CLASS, Origin, Stack, Zone};
+use super::block::{Block, NO_CLASS, Origin, Stack, Zone};
 use super::exportable::Mapping;
-use super::free::{COMMON, Free};
+use super::free::Free;
 use super::pins::Pins;
 use super::views::View;
-use crate::order::{Line, Mode, Stamp, Stamps};
-
-/// A request for memory, of 1 to [`usm_alloc::MAX_SIZE`] bytes.
-#[derive(Clone, Copy)]
-pub(super) struct Want {
-    pub(super) line: &'static Line,
-    /// The bytes asked for.
-    pub(super) len: u64,
-    /// The bytes set aside.
-    pub(super) size: u64,
-    /// A power of two, from [`UNIT`] up.
-    pub(super) align: u64,
-    class: u8,
-    /// Whether to look at every free range, however many there are.
-    pub(super) is_thorough: bool,
-}
-
-impl Want {
-    #[inline]
-    pub(super) fn new(line: &'static Line, len: u64, align: u64) -> Self {
-        let class = class::of(len);
-        let (size, class) = if class < class::COUNT {
-            (class::bytes(class), class as u8)
-        } else {
-            (len.next_multiple_of(UNIT), NO_CLASS)
-        };
-        Self {
-            line,
-            len,
-            size,
-            align,
-            class,
-            is_thorough: false,
-        }
-    }
-
-    /// The same request with so many bytes before and after it, and no cache.
-    pub(super) fn with_margins(self, before: u64, after: u64) -> Self {
-        let size = (before + self.len + after).next_multiple_of(UNIT);
-        Self {
-            size,
-            class: NO_CLASS,
-            ..self
-        }
-    }
-
-    pub(super) fn thoroughly(self) -> Self {
-        Self {
-            is_thorough: true,
-            ..self
-        }
-    }
-
-    pub(super) fn with_size(self, size: u64) -> Self {
-        Self { size, ..self }
-    }
-}
+use super::want::Want;
+use crate::order::{Line, Mode, Stamp};
 
 /// The ranges behind a stitched block, all of the large zone, and the mapping that joins them.
 pub(super) struct Stitch {
@@ -97,7 +44,7 @@ pub(super) struct State {
     pub(super) stitches: BTreeMap<u64, Stitch>,
     /// The block that each half was split from, and the one that was allocated, by the half's key.
     parents: HashMap<u64, [&'static Block; 2]>,
-    /// By the key of the block, which is [`LABELLED`].
+    /// By the key of the block, which is [`LABELLED`](super::block::LABELLED).
     labels: HashMap<u64, Arc<str>>,
     pub(super) pins: Pins,
     /// The foreign blocks that count as live, by key.
@@ -288,21 +235,6 @@ impl State {
         self.spare.pop_or_new()
     }
 
-    /// Two blocks that share the memory of `parent`, which is freed when both have been.
-    pub(super) fn split(&mut self, parent: &'static Block, at: u64) -> [&'static Block; 2] {
-        parent.halves.store(2, Relaxed);
-        let whole = self.whole_of(parent);
-        let halves = [(0, at), (at, parent.len() - at)].map(|(offset, len)| {
-            let half = self.new_block();
-            half.place(Origin::Half, parent.address() + offset, len, NO_CLASS);
-            half.uses.copy_from(&parent.uses);
-            self.parents.insert(half.key(), [parent, whole]);
-            half
-        });
-        self.pins.split(parent, halves);
-        halves
-    }
-
     pub(super) fn add_exportable(&mut self, block: &'static Block, mapping: Arc<Mapping>) {
         self.exportable.insert(block.key(), (block, mapping));
         self.count(block.len());
@@ -314,63 +246,6 @@ impl State {
         self.discount(block);
         block.set_len(len);
         self.count(len);
-    }
-
-    /// Takes back the block of a dropped buffer.
-    #[inline(always)]
-    pub(super) fn free(&mut self, block: &'static Block) {
-        match self.cache.get_mut(block.class()) {
-            Some(cache) if !block.uses.has_list() => {
-                cache.push(block);
-                self.discount(block);
-            }
-            _ => self.free_uncached(block),
-        }
-    }
-
-    fn free_uncached(&mut self, block: &'static Block) {
-        let Some(block) = self.last_of_whole(block) else {
-            return;
-        };
-        if block.class() == usize::from(LABELLED) {
-            self.labels.remove(&block.key());
-        }
-        if block.origin() == Origin::Foreign {
-            if self.exportable.remove(&block.key()).is_some() {
-                self.discount(block);
-            }
-            super::foreign::free(block);
-            return self.retire(block);
-        }
-        self.discount(block);
-        self.release(block);
-    }
-
-    /// The block that was allocated, unless `block` is pinned, or a part of it while others live.
-    /// A part is gone after this.
-    #[inline(always)]
-    pub(super) fn last_of_whole(&mut self, mut block: &'static Block) -> Option<&'static Block> {
-        if self.pins.keep(block) {
-            return None;
-        }
-        while block.origin() == Origin::Half {
-            block = self.rejoin(block)?;
-        }
-        Some(block)
-    }
-
-    fn whole_of(&self, block: &'static Block) -> &'static Block {
-        (self.parents.get(&block.key())).map_or(block, |[_, whole]| whole)
-    }
-
-    pub(super) fn label(&self, block: &'static Block) -> Option<&Arc<str>> {
-        self.labels.get(&self.whole_of(block).key())
-    }
-
-    pub(super) fn set_label(&mut self, block: &'static Block, label: Arc<str>) {
-        let whole = self.whole_of(block);
-        whole.set_class(LABELLED);
-        self.labels.insert(whole.key(), label);
     }
 
     /// The last stitched block that starts at or before `address`.
@@ -388,115 +263,5 @@ impl State {
         blocks
             .chain(self.stitches.values().map(|stitch| stitch.block))
             .chain(self.exportable.values().map(|(block, _)| *block))
-    }
-
-    /// Hands a half's uses to its parent, and returns that if it has no half left.
-    #[cold]
-    fn rejoin(&mut self, half: &'static Block) -> Option<&'static Block> {
-        let [parent, _] = self.parents.remove(&half.key())?;
-        parent.uses.inherit(&half.uses);
-        self.retire(half);
-        (parent.halves.fetch_sub(1, Relaxed) == 1).then_some(parent)
-    }
-
-    /// Turns a freed block back into free ranges, or keeps it pending.
-    #[inline(always)]
-    fn release(&mut self, block: &'static Block) {
-        let colour = match block.uses.last_on_own_line() {
-            Some(stamp) if !block.uses.has_list() => self.free.colour_for(stamp),
-            _ => self.colour_for_all(block),
-        };
-        match colour {
-            Some(colour) => self.release_as(block, colour),
-            None => self.pending.push(block),
-        }
-    }
-
-    #[cold]
-    fn colour_for_all(&mut self, block: &Block) -> Option<(Colour, u64)> {
-        match *block.uses.all() {
-            [] => Some((COMMON, 0)),
-            [stamp] => self.free.colour_for(stamp),
-            _ => None,
-        }
-    }
-
-    #[inline(always)]
-    fn release_as(&mut self, block: &'static Block, (colour, number): (Colour, u64)) {
-        if colour != COMMON && !matches!(block.origin(), Origin::Range(Zone::Small, _)) {
-            self.free.hasten(colour);
-        }
-        match block.origin() {
-            Origin::Range(zone, id) => _ = self.free[zone].release(id, colour, number),
-            Origin::Stitched => self.unstitch(block, colour, number),
-            Origin::Half | Origin::Nothing | Origin::Foreign => {}
-        }
-        self.retire(block);
-    }
-
-    #[cold]
-    fn unstitch(&mut self, block: &Block, colour: Colour, number: u64) {
-        let Some(Stitch { pieces, view, .. }) = self.stitches.remove(&block.address()) else {
-            return;
-        };
-        view.inspect(|view| view.note(&block.uses.all()));
-        for piece in pieces {
-            self.free[Zone::Large].release(piece, colour, number);
-        }
-    }
-
-    #[inline(always)]
-    fn retire(&mut self, block: &'static Block) {
-        if block.uses.has_list() {
-            block.uses.drop_list();
-        }
-        self.spare.push(block);
-    }
-
-    /// Releases up to `count` cached blocks, the largest first, and tells whether there were any.
-    pub(super) fn flush(&mut self, count: usize) -> bool {
-        let mut released = 0;
-        for class in (0..class::COUNT).rev() {
-            while released < count
-                && let Some(block) = self.cache[class].pop()
-            {
-                self.release(block);
-                released += 1;
-            }
-        }
-        released > 0
-    }
-
-    /// Frees for all lines the memory whose work is known to have ended.
-    pub(super) fn sweep(&mut self) {
-        self.free.sweep();
-        for block in std::mem::take(&mut self.pending) {
-            self.release(block);
-        }
-    }
-
-    /// Lets `taker` have all free memory, at the price of waiting for the lines that are busy with it.
-    pub(super) fn borrow_all(&mut self, taker: &'static Line) {
-        self.flush(usize::MAX);
-        self.free.borrow_all(taker);
-        for block in std::mem::take(&mut self.pending) {
-            let uses = block.uses.all();
-            if uses.iter().any(|stamp| stamp.line.has_failed()) {
-                self.pending.push(block);
-                continue;
-            }
-            uses.iter().for_each(|stamp| _ = self.free.owe(*stamp));
-            self.release_as(block, (COMMON, 0));
-        }
-    }
-
-    /// The work that keeps free memory from `taker`, or with `None` from being released.
-    pub(super) fn awaited(&self, taker: Option<&'static Line>) -> Stamps {
-        let mut stamps = Stamps::default();
-        self.free.add_awaited(taker, &mut stamps);
-        for block in &self.pending {
-            block.uses.all().iter().for_each(|stamp| stamps.add(*stamp));
-        }
-        stamps
     }
 }
