@@ -37,7 +37,8 @@ fn usage(device: &Device) -> Result<[u64; 3]> {
     Ok([HEAP.allocated() as u64, resident, reserved])
 }
 
-fn is_flat(device: &Device, mut round: impl FnMut() -> Result<()>) -> Result<String> {
+/// `scale` multiplies the slack of a round.
+fn is_flat(device: &Device, scale: u64, mut round: impl FnMut() -> Result<()>) -> Result<String> {
     let mut peaks = vec![[0; 3]];
     for _ in 0..ROUNDS {
         round()?;
@@ -50,7 +51,7 @@ fn is_flat(device: &Device, mut round: impl FnMut() -> Result<()>) -> Result<Str
         let mut steps = Vec::from_iter(warm.array_windows().map(|[before, after]| after - before));
         steps.sort_unstable();
         let (early, late) = (warm[0], warm[warm.len() - 1]);
-        let is_flat = steps[(steps.len() - 1) / 2] <= usually && late - early <= in_all;
+        let is_flat = steps[(steps.len() - 1) / 2] <= scale * usually && late - early <= in_all;
         ensure!(is_flat, "{name} memory grows by the round: {warm:?} bytes");
         figures.push(format!("{name} {} then {} KiB", early >> 10, late >> 10));
     }
@@ -95,7 +96,7 @@ pub(crate) fn threads(device: &Device, count: u64) -> Result<String> {
             Ok(last.map_or(Ok(()), |mark| mark.wait())?)
         })
     };
-    let figures = is_flat(device, round)?;
+    let figures = is_flat(device, 1, round)?;
     Ok(format!(
         "{} threads and queues; {figures}",
         waves * ROUNDS * AT_ONCE
@@ -128,7 +129,8 @@ pub(crate) fn allocations(device: &Device, count: u64) -> Result<String> {
         }
         queues.iter().try_for_each(usm::Queue::finish)
     };
-    let figures = is_flat(device, || on_threads(THREADS, churn))?;
+    // With this many sizes, a new arena takes several rounds to warm up.
+    let figures = is_flat(device, 16, || on_threads(THREADS, churn))?;
     Ok(format!(
         "{} allocations; {figures}",
         each * ROUNDS * THREADS
