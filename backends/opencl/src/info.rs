@@ -75,7 +75,12 @@ pub(crate) fn describe(device: Device, mechanism: Option<Mechanism>) -> DeviceIn
         pci_address: pci_address(device),
         mechanism: mechanism.map_or("none", Mechanism::name).into(),
         shared_memory: shared_memory(device, mechanism),
-        max_fill_pattern: MAX_PATTERN,
+        // Intel's CPU runtime copies a longer pattern in one at a time, 16 times slower than a copy.
+        max_fill_pattern: if device_type == DeviceType::Cpu {
+            1
+        } else {
+            MAX_PATTERN
+        },
         pools: pools(device, mechanism),
         details: details(device),
         ..DeviceInfo::default()

@@ -206,7 +206,7 @@ impl DeviceState {
             .map(|kind| self.release(kind))
             .into_iter()
             .collect();
-        released.and(self.staging.release())
+        released.and(self.staging.release(&self.releasing))
     }
 
     /// Waits for the queues that have been dropped, and releases their driver queues.

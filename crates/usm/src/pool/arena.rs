@@ -99,8 +99,11 @@ impl Arena {
         let search = |state: &mut State| zones.iter().find_map(|&zone| state.search(want, zone));
         let awaited = {
             let mut state = self.lock();
+            // Whole blocks never merge, so theirs is flushed only for a search of both zones.
+            let flushes =
+                zones.contains(&Zone::Small) && (zones.len() > 1 || !self.pool.is_whole());
             // A little at a time, so that no one request pays for a huge cache.
-            while zones.contains(&Zone::Small) && state.flush(64) {
+            while flushes && state.flush(64) {
                 if want.align == UNIT
                     && let Some(block) = state.take(want)
                 {

@@ -52,12 +52,13 @@ impl Staging {
     }
 
     /// Waits for the work on the rings that no transfer has, and frees them.
-    pub(crate) fn release(&self) -> Result<()> {
+    pub(crate) fn release(&self, releasing: &Mutex<()>) -> Result<()> {
         let mut uses = Stamps::default();
         for &Ring { line, ref busy, .. } in self.rings.lock().iter() {
             (busy.back()).inspect(|&&(_, number)| uses.add(Stamp { line, number }));
         }
         let waited = uses.iter().map(|it| it.wait()).fold(Ok(()), Result::and);
+        let _releasing = releasing.lock();
         let idle: Vec<_> = self
             .rings
             .lock()
@@ -224,6 +225,8 @@ fn allocate(line: &Line, bytes: usize) -> Result<Box<dyn Allocation>> {
     }
     for _ in 0..ROUNDS {
         let released = device.release_all();
+        // So that no ring is on its way back to the driver, neither listed nor gone.
+        let _releasing = device.releasing.lock();
         if let Some(memory) = device.raw.allocate_staging(bytes)? {
             return Ok(memory);
         }
