@@ -205,11 +205,9 @@ pub(crate) fn select(text: &str) -> Result<Device> {
                     _ = write!(message, "\n  {name}: {} is unusable: {reason}", device.name);
                 }
                 if devices.is_empty() && unusable.is_empty() {
-                    _ = write!(
-                        message,
-                        "\n  {name}: {}",
-                        error.map_or("no devices".into(), |error| error.to_string())
-                    );
+                    let reason = error.map_or("no devices".into(), |error| error.to_string());
+                    let reason = reason.strip_prefix(&format!("{name}: ")).unwrap_or(&reason);
+                    _ = write!(message, "\n  {name}: {reason}");
                 }
             }
             Error::NoDevice(message)
