@@ -99,9 +99,9 @@ impl Arena {
         let search = |state: &mut State| zones.iter().find_map(|&zone| state.search(want, zone));
         let awaited = {
             let mut state = self.lock();
-            // Whole blocks never merge, so theirs is flushed only for a search of both zones.
+            // Whole blocks never merge, so theirs is flushed only for a thorough request.
             let flushes =
-                zones.contains(&Zone::Small) && (zones.len() > 1 || !self.pool.is_whole());
+                zones.contains(&Zone::Small) && (want.is_thorough || !self.pool.is_whole());
             // A little at a time, so that no one request pays for a huge cache.
             while flushes && state.flush(64) {
                 if want.align == UNIT
