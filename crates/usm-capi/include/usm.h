@@ -435,7 +435,7 @@ enum usm_status usm_prefetch(const struct usm_queue *queue,
                              usm_location to);
 
 /**
- * Tells the driver how shared memory will be used. Reset that before freeing the memory.
+ * Tells the driver how shared memory will be used. It lasts until the memory is freed.
  *
  * # Safety
  *

@@ -185,7 +185,7 @@ pub unsafe extern "C" fn usm_prefetch(
     unsafe { on_range(queue, ptr, bytes, prefetch) }
 }
 
-/// Tells the driver how shared memory will be used. Reset that before freeing the memory.
+/// Tells the driver how shared memory will be used. It lasts until the memory is freed.
 ///
 /// # Safety
 ///
